@@ -1,6 +1,8 @@
 # Each target sets up what it needs in .venv. It takes Python 3.11 or later.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# The processes that share the test files: one for each core, up to 4. JOBS=0 runs them all in one.
+JOBS ?= logical
 BIN := .venv/bin
 
 .PHONY: demo test lint
@@ -9,7 +11,7 @@ demo: .venv/core
 	$(BIN)/simlab demo --out out/demo
 
 test: .venv/all
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --durations 15
 
 lint: .venv/all
 	$(BIN)/ruff check .

@@ -1,71 +1,136 @@
-"""The recorder's time against one live run over the same prompts. Loading the models is in neither.
+"""The recorder's time over that of one plain batched generation by the target, which no recorder can do without.
 
-python benchmarks/recording.py autoregressive   # against transformers' assisted generation, at its defaults
-python benchmarks/recording.py block            # against simlab's live FailFast, roberta-base drafting for gpt2
-python benchmarks/recording.py head --head DIR  # at depth 8, against simlab's live decoder; train_eagle3.py makes DIR
+python benchmarks/recording.py autoregressive head --head DIR   # 4 minutes on two cores; train_eagle3.py makes DIR
+python benchmarks/recording.py block                            # roberta-base drafting for gpt2
+python benchmarks/recording.py head --head DIR --live           # against one live run too, which takes minutes more
+
+Every side has the same prompts, budget and precision, and runs its linear layers on the recorder's kernels. The plain
+generation is transformers' own `generate`, on one batch of all the prompts, as the recorder has them. It also computes
+on padding, which the recorder does not, so a recording with no drafter is timed too, as the stricter limit. The sides
+take turns, and each figure is the median of the repeats. Loading the target and a draft model is in none of them.
 """
 
 import argparse
-import math
+import statistics
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from common import MEDIUM, PROMPTS, ROOT, SMALL, seconds
 
 import simlab
+from simlab.models.kernels import batched_kernels
+from simlab.tokens import PromptEncoder
 
 
-def autoregressive(tokens: int):
-    target, drafter = (simlab.Model(name, "float32") for name in (MEDIUM, SMALL))
-    options = {"limit": 16, "max_new_tokens": tokens or 64, "depth": 20}
-    traces = []
-
-    def live() -> None:
-        for request in traces[0].requests():
-            ids = target.tensor([request["prompt"]])
-            settings = {"do_sample": False, "max_new_tokens": options["max_new_tokens"]}
-            target.module.generate(ids, attention_mask=torch.ones_like(ids), assistant_model=drafter.module, **settings)
-
-    return (target, drafter), lambda: traces.append(simlab.record(target, drafter, PROMPTS, **options)), live
+class Case(NamedTuple):
+    target: str
+    drafter: str | None  # None is the head that --head names
+    prompts: Path
+    requests: int
+    tokens: int
+    depth: int
+    live_policy: str
+    options: dict
 
 
-def block(tokens: int):
-    target, drafter = (simlab.Model(name, "float32") for name in ("openai-community/gpt2", "FacebookAI/roberta-base"))
-    inputs = (target, drafter, ROOT / "traces" / "openings.jsonl")
-    options = {"limit": 4, "max_new_tokens": tokens or 32, "block_size": 16, "sub_block_size": 4}
-    return (
-        (target, drafter),
-        lambda: simlab.record(*inputs, depth=60, **options),
-        lambda: simlab.generate(*inputs, "failfast", check=False, **options),
+CASES = {
+    "autoregressive": Case(MEDIUM, SMALL, PROMPTS, 16, 64, 20, "confidence", {}),
+    "head": Case(SMALL, None, PROMPTS, 16, 64, 8, "static:k=2", {}),
+    "block": Case(
+        "openai-community/gpt2",
+        "FacebookAI/roberta-base",
+        ROOT / "traces" / "openings.jsonl",
+        4,
+        32,
+        60,
+        "failfast",
+        {"block_size": 16, "sub_block_size": 4},
+    ),
+}
+
+
+def outputs_of(trace: simlab.Trace) -> list[list[int]]:
+    return [request["output"] for request in trace.requests()]
+
+
+def generated(target: simlab.Model, prompts: list[list[int]], tokens: int) -> list[list[int]]:
+    """Each prompt's greedy output, from one call of transformers' `generate`."""
+    longest, pad = max(map(len, prompts)), target.eos[0]
+    ids = target.tensor([[pad] * (longest - len(prompt)) + prompt for prompt in prompts])
+    mask = target.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    with batched_kernels(target), torch.inference_mode():
+        rows = target.module.generate(
+            ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False, pad_token_id=pad
+        )
+    outputs = rows[:, longest:].tolist()
+    return [row[: next((at + 1 for at, token in enumerate(row) if token in target.eos), tokens)] for row in outputs]
+
+
+def decoded_live(pair: simlab.Pair, prompts: list[list[int]], tokens: int, policy: str) -> list[list[int]]:
+    """Each prompt's output from simlab's live decoder, which takes one at a time."""
+    with batched_kernels(pair.target), pair.setup.drafter.recording():
+        setting = simlab.parse_policy(policy)
+        return [pair.decode(str(at), prompt, setting, tokens).tokens for at, prompt in enumerate(prompts)]
+
+
+def sides_of(pair: simlab.Pair, case: Case, prompts: list[list[int]], tokens: int, live: bool) -> dict:
+    """The work to time, by name. Each gives the target's outputs."""
+    given, size = [{"prompt_token_ids": prompt} for prompt in prompts], {"batch_size": len(prompts)}
+    sides = {
+        "plain generation": lambda: generated(pair.target, prompts, tokens),
+        "recording with no drafter": lambda: outputs_of(
+            simlab.record(pair.target, None, given, max_new_tokens=tokens, **size)
+        ),
+        "recording": lambda: outputs_of(pair.record(given, tokens, case.depth, **size)),
+    }
+    if live:
+        sides[f"live {case.live_policy}"] = lambda: decoded_live(pair, prompts, tokens, case.live_policy)
+    return sides
+
+
+def measure(case: Case, repeats: int, live: bool) -> None:
+    pair = simlab.Pair(case.target, case.drafter, dtype="float32", **case.options)
+    encoder = PromptEncoder(pair.target)
+    prompts = [encoder.encode(prompt) for prompt in simlab.read_prompts(case.prompts, limit=case.requests)]
+    for warm_up in sides_of(pair, case, [prompts[0][:4]], 3, live).values():
+        warm_up()
+
+    sides = sides_of(pair, case, prompts, case.tokens, live)
+    times, outputs = {name: [] for name in sides}, {}
+    for repeat in range(repeats):
+        for name in reversed(sides) if repeat % 2 else sides:
+            times[name].append(seconds(lambda name=name: outputs.update({name: sides[name]()})))
+
+    print(
+        f"{Path(case.target).name} with {Path(case.drafter).name}: {len(prompts)} prompts of {sum(map(len, prompts)) / len(prompts):.0f} "
+        f"tokens on average, up to {case.tokens} new tokens, depth {case.depth}, {torch.get_num_threads()} threads"
     )
-
-
-def head(tokens: int, folder: str, policy: str):
-    inputs = (simlab.Model(SMALL, "float32"), simlab.Model(folder), PROMPTS)
-    options = {"limit": 16, "max_new_tokens": tokens or 64}
-    return (
-        inputs[:1],
-        lambda: simlab.record(*inputs, depth=8, **options),
-        lambda: simlab.generate(*inputs, policy, check=False, **options),
-    )
+    for name, own in times.items():
+        same = sum(ours == theirs for ours, theirs in zip(outputs[name], outputs["recording"]))
+        ratios = [recording_s / own_s for recording_s, own_s in zip(times["recording"], own)]
+        ratio = f"; recording takes {statistics.median(ratios):.2f} times that ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(
+            f"  {name:26} {statistics.median(own):6.1f} s, {sum(map(len, outputs[name])):5} tokens, "
+            f"{same} texts as recorded{ratio * (name != 'recording')}",
+            flush=True,
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["autoregressive", "block", "head"])
-    parser.add_argument("--tokens", type=int, default=0)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kinds", nargs="+", choices=CASES)
     parser.add_argument("--head", help="a head for SmolLM2-135M-Instruct")
-    parser.add_argument("--policy", default="static:k=2", help="of the head's live run; short drafts are its quickest")
+    parser.add_argument("--prompts", type=int, help="how many; by default 16, or 4 for block")
+    parser.add_argument("--tokens", type=int, help="new tokens for each; by default 64, or 32 for block")
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--live", action="store_true", help="also time simlab's live decoder on the same prompts")
     args = parser.parse_args()
-    if args.kind == "head" and not args.head:
+    if "head" in args.kinds and not args.head:
         parser.error("give --head")
-    cases = {"autoregressive": autoregressive, "block": block, "head": lambda n: head(n, args.head, args.policy)}
-    models, record, live = cases[args.kind](args.tokens)
-    for model in models:
-        model.module(input_ids=model.tensor([[10, 11]]))
-    before_s, live_s, after_s = seconds(record), seconds(live), seconds(record)
-    ratio = (before_s + after_s) / 2 / live_s
-    print(f"record {before_s:.1f} s and {after_s:.1f} s; live {live_s:.1f} s between them; ratio {ratio:.2f}")
-    print(f"a recording pays for itself from {math.ceil(ratio)} setting(s)")
+    for case in map(CASES.get, args.kinds):
+        sizes = {"requests": args.prompts or case.requests, "tokens": args.tokens or case.tokens}
+        measure(case._replace(drafter=case.drafter or args.head, **sizes), args.repeats, args.live)
 
 
 if __name__ == "__main__":

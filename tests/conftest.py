@@ -9,10 +9,18 @@ from click.testing import CliRunner
 import simlab
 from simlab.cli import cli
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker has one core. Threads that wait for each other crawl while another process holds theirs.
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+
+pytest.register_assert_rewrite("live_checks", "fake_machine")
+
 DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).parents[1]
 LIVE = DATA / "live" / "trace.jsonl"
 A6000 = "a6000-qwen2.5-32b"
+FLAT = {"draft_ms": 1, "target_ms": 10}
 
 
 @pytest.fixture(scope="session")
@@ -64,6 +72,13 @@ def write(tmp_path):
     return write
 
 
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Reports draw nothing, which saves most of their time."""
+    for name in ("case_figures", "overview_figures"):
+        monkeypatch.setattr(f"simlab.reporting.build.{name}", lambda *_: [])
+
+
 def program(*names):
     """The first of these programs that is installed. CI installs them, so there a missing one fails."""
     path = next(filter(None, map(shutil.which, names)), None)
@@ -74,6 +89,11 @@ def program(*names):
 
 def rounds_of(result):
     return result.rounds[["start", "drafted", "accepted", "passes"]].to_numpy().tolist()
+
+
+def counts_of(live_rounds):
+    """A live run's rounds, as `rounds_of` gives a replay's."""
+    return [[item.start, len(item.draft), item.accepted, item.passes] for item in live_rounds]
 
 
 def check_tokens(result, live_rounds):
