@@ -15,6 +15,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault(name, "1")
 
 pytest.register_assert_rewrite("live_checks", "fake_machine")
+# Traces here are so small that simlab would interpret them all, and no test would run its machine code.
+os.environ.setdefault("SIMLAB_COMPILE", "always")
 
 DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).parents[1]

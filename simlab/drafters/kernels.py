@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import numba
 import numpy as np
 
 from simlab.compiling import njit
@@ -110,12 +109,14 @@ class _KernelProposer(Proposer):
     ends_at_eos = False
 
     def __init__(self, drafter: KernelDrafter, memory: Arrays) -> None:
+        import numba
+
         self._drafter, self._memory, self._kernels = drafter, memory, drafter.kernels
         self._draft, self._size, self._end = np.zeros(ENDLESS, np.int32), 0, 0
         arrays, tokens = numba.typeof(memory.held), numba.typeof(self._draft)
         reading = (arrays, tokens, numba.int64)
         for function, types in zip(self._kernels, (reading, (*reading, tokens), (arrays, numba.int64), reading)):
-            function.compile(types)  # type: ignore[attr-defined]  # before any clock runs
+            function.dispatcher.compile(types)  # type: ignore[attr-defined]  # before any clock runs
 
     def _read(self, sequence: list[int]) -> int:
         self._history[self._end : len(sequence)] = sequence[self._end :]

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from numba.extending import register_jitable
+from simlab.compiling import jitable
 
 
-@register_jitable
+@jitable
 def reusable_from(draft: Any, length: int, tail: Any, tail_length: int) -> int:
     """Where in `tail` the tokens to append begin; `tail_length` if there are none.
 

@@ -6,9 +6,8 @@ Every kind of drafter reduces to it, so one replay loop serves them all.
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
-from simlab.compiling import njit
+from simlab.compiling import jitable, njit
 from simlab.limits import MAX_DRAFT_TOKENS
 from simlab.traces import RowGroup
 from simlab.traces.row_group import offsets_of
@@ -39,7 +38,7 @@ class DraftTable(NamedTuple):
     cap: int = ENDLESS  # on its drafts, whatever the policy asks for
 
 
-@register_jitable
+@jitable
 def token_index(first: int, split: int, second: int, index: int) -> int:
     """Where in a table's `tokens` and signals a draft's token number `index` lies, from its entry's columns."""
     if index < split:
@@ -71,7 +70,7 @@ def new_table(row_group: RowGroup, tokens: np.ndarray, sizes: np.ndarray | None 
     )
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jitable(_nrt=False, forceinline=True)
 def _to_eos(tokens: np.ndarray, first: int, size: int, eos: np.ndarray) -> tuple[int, bool]:
     """How many of these tokens a draft holds, and whether an EOS ends it."""
     closed = False
@@ -83,7 +82,7 @@ def _to_eos(tokens: np.ndarray, first: int, size: int, eos: np.ndarray) -> tuple
     return size, closed
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda tokens, right, *_: 4 * len(right))
 def _spine_entries(
     tokens: np.ndarray, right: np.ndarray, offsets: np.ndarray, firsts: np.ndarray, sizes: np.ndarray, eos: np.ndarray
 ) -> np.ndarray:
@@ -111,7 +110,7 @@ def spine_entries(
     )
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda tokens, firsts, *_: 5 * len(firsts) + len(tokens) / 5)
 def _proposal_entries(
     tokens: np.ndarray, firsts: np.ndarray, output: np.ndarray, offsets: np.ndarray, eos: np.ndarray
 ) -> np.ndarray:

@@ -45,7 +45,7 @@ class Times(NamedTuple):
     most_ms: np.ndarray
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda rows, weights, columns: len(rows) * columns * weights.shape[1])
 def weigh(rows: np.ndarray, weights: np.ndarray, columns: int) -> np.ndarray:
     """rows[:, :columns] @ weights[:columns]. Unlike BLAS it adds in one order on every machine, and skips zeros."""
     totals = np.zeros((len(rows), weights.shape[1]))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from simlab import compiling
 from simlab.errors import SimlabError, SimlabWarning, checks_options
 from simlab.hardware.profile import Profile, ProfileLike, load_profile
 from simlab.limits import MAX_DRAFT_TOKENS, check_range
@@ -36,7 +37,8 @@ def _hook_ms(trace: Trace, policy: Setting, profile: Profile, options: dict[str,
 
     if role_of(policy) != "dynamic":
         return 0.0
-    (own_ms, rounds), (idle_ms, _) = (min(timed(compiled) for _ in range(3)) for compiled in (False, True))
+    with compiling.always():
+        (own_ms, rounds), (idle_ms, _) = (min(timed(compiled) for _ in range(3)) for compiled in (False, True))
     never_compiles = any("runs interpreted" in note for note in replay(trace, policy, profile, **options).notes)
     return max(own_ms - idle_ms * (not never_compiles), 0) / rounds
 

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 
+from simlab.compiling import jitable
 from simlab.errors import Unanswerable
 
 WEIGHTS = (0.0,) * 6  # a constant, and one for each feature
@@ -13,7 +13,7 @@ _EDGE = 1e-6  # keeps the logarithms finite
 _RIDGE = 1.0
 
 
-@register_jitable(_nrt=False)
+@jitable(_nrt=False)
 def chance(weights: Any, confidence: float, entropy: float, top10_mass: float, length: int) -> float:
     score = weights[0] + weights[1] * math.log(confidence + _EDGE) + weights[2] * math.log(abs(1 - confidence) + _EDGE)
     score += weights[3] * entropy + weights[4] * top10_mass + weights[5] * math.log(length)

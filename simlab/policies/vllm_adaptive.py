@@ -2,8 +2,8 @@ import math
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 
+from simlab.compiling import jitable
 from simlab.policies.base import Batch, Draft, Policy
 from simlab.policies.fields import memory, param
 
@@ -12,7 +12,7 @@ _REFIT_STEPS, _DAMPING, _RIDGE, _MOST_LOG_ODDS = 100, 50.0, 1e-3, 40.0
 # What is summed at each depth, over the tokens whose fate is known, for one step of Newton's method. The first three
 # are the variance of a token's fate, times its log-odds squared, its log-odds, and 1. The next two are its error.
 _XX, _X, _ONE, _ERROR_X, _ERROR, _TOKENS = range(6)
-_lean = register_jitable(_nrt=False)  # for functions that allocate nothing, and so need count no references
+_lean = jitable(_nrt=False)  # for functions that allocate nothing, and so need count no references
 
 
 @_lean
@@ -26,7 +26,7 @@ def _chance(policy: Any, log_odds: float, depth: int) -> float:
     return 1 / (1 + math.exp(min(-policy.slope * log_odds - policy.bias[depth], 700.0)))
 
 
-@register_jitable
+@jitable
 def _survivals(policy: Any, confidence: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """For each drafted token, request after request, the chance that it and all before it are accepted."""
     found, count = np.empty(lengths.sum()), 0

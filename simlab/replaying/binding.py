@@ -13,13 +13,11 @@ import types
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import numba
 import numpy as np
-from numba.extending import register_jitable
 
-from simlab.compiling import njit
+from simlab.compiling import Compilable, jitable, njit
 from simlab.drafters import reuse, table
 from simlab.drafters.kernels import Kernels
 from simlab.drafters.table import ENDLESS, OF_THE_DRAFT, DraftTable
@@ -38,9 +36,9 @@ Signals = dict[str, tuple[np.ndarray, int]]
 Memory = dict[str, Any]  # what a policy has learnt from earlier requests
 Outcome = tuple[int, int, int]  # what `loop.run` returns
 
-_EXACT = {function.__name__: register_jitable(_nrt=False)(function) for function in exact.FUNCTIONS}
+_EXACT = {function.__name__: jitable(_nrt=False)(function) for function in exact.FUNCTIONS}
 # Only the loop calls these. With `_nrt=False` they count no references to arrays, which would take longer than a round.
-inner = partial(numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, _nrt=False)
+inner = partial(njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, _nrt=False)
 
 
 def clone(function: Any, name: str, scope: dict[str, Any] | None = None) -> Any:
@@ -234,6 +232,21 @@ class Compiled:
 
 _lock = threading.Lock()
 _compiled: dict[Any, Compiled | str] = {}  # or why it cannot be compiled
+
+
+def machine_code(policy: Policy, signals: Signals) -> Compilable:
+    """The loop of a built-in policy on a draft table. It is not compiled until it is first called."""
+    widths = {name: width for name, (_, width) in signals.items()}
+    key = compiled_key(policy, widths, ())
+    if key not in _compiled:
+        _compiled.setdefault(key, Compiled(policy, widths, ()))
+    return cast(Compiled, _compiled[key])._run
+
+
+def interpreted_s(policy: Policy, tokens: int) -> float:
+    """About how long Python takes to replay a built-in policy over this many output tokens."""
+    keeps_history = any(field.role == "buffer" for field in fields_of(type(policy)).values())
+    return tokens * (200e-6 if keeps_history else 10e-6 if traits(policy).watches else 5e-6)
 
 
 def obstacle(error: Exception, compiling: bool) -> str:

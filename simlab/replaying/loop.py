@@ -8,8 +8,8 @@ request of a batch, and takes them in turn. To share a budget, it cuts each `Off
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
+from simlab.compiling import jitable
 from simlab.drafters.reuse import reusable_from
 from simlab.drafters.table import CLOSED, ENDLESS, FIRST, KNOWN, MATCHED, SECOND, SPLIT, DraftTable, token_index
 from simlab.limits import MAX_DRAFT_TOKENS
@@ -68,7 +68,7 @@ class Offer(NamedTuple):
     wanted: int  # the length that the policy asked for
 
 
-@register_jitable
+@jitable
 def prefill(block_size: int, context: int, examined: int, saved: int) -> tuple[int, int]:
     """A block drafter's prefill passes in this round, and the length of the cache that it then keeps (-1: none)."""
     complete = context // block_size * block_size
@@ -77,7 +77,7 @@ def prefill(block_size: int, context: int, examined: int, saved: int) -> tuple[i
     return int(saved != complete), complete if context + examined <= complete + block_size else -1
 
 
-@register_jitable
+@jitable
 def first_cursor(table: DraftTable, request: int) -> Cursor:
     base, end = int(table.offsets[request]), int(table.offsets[request + 1])
     return Cursor(base, end - base, int(table.prompt_tokens[request]), 0, -1, 0)

@@ -8,7 +8,7 @@ from simlab.replaying.loop import prefill
 from simlab.replaying.rounds import Costs, leaves_backlog
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda table, *_: 40 * len(table.entries))
 def plan_lengths(table: DraftTable, cap: int, costs: Costs, cache_reuse: bool) -> tuple[np.ndarray, int, int]:
     """Lengths [positions, 2], by whether a block drafter's cache is warm. Also the first request, or -1, in which
     a right draft runs past the recording, and the depth that would serve."""

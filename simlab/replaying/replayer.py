@@ -1,5 +1,6 @@
 """Replays any setting on one row group of a trace."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from simlab.policies import Policy, Setting, Tree
 from simlab.policies.runner import running
 from simlab.policies.traits import Unforeseen, traits
 from simlab.replaying import loop
-from simlab.replaying.binding import Outcome, Signals, run_compiled, run_interpreted
+from simlab.replaying.binding import Outcome, Signals, interpreted_s, machine_code, run_compiled, run_interpreted
 from simlab.replaying.oracle import plan_lengths
 from simlab.replaying.rounds import LOG_COLUMNS, Costs, Rounds
 from simlab.replaying.stacking import Stacking, compiles
@@ -136,8 +137,13 @@ class Replayer:
         signals = {name: (np.zeros(0), self._width(name)) if asking else self.signal(name) for name in names}
         arguments = (asking, table, signals, rule, np.empty(loop.SPARE_SHAPE, np.int32), log, edges)
         outcome: Outcome
-        if is_interpreted(policy, self.drafter, self.options):
-            with running(policy, self.options.seed, self.drafter.signals, sampled, costs, learnt) as runner:
+        clock: AbstractContextManager[None] = nullcontext()
+        interpreted = is_interpreted(policy, self.drafter, self.options)
+        if not (interpreted or asking) and traits(policy).built_in:
+            code = machine_code(policy, signals)
+            interpreted, clock = not code.pays(interpreted_s(policy, len(log))), code.interpreting()
+        if interpreted:
+            with clock, running(policy, self.options.seed, self.drafter.signals, sampled, costs, learnt) as runner:
                 outcome = run_interpreted(runner, self.row_group.ids, *arguments)
         else:
             outcome = run_compiled(policy, learnt, sampled, costs, *arguments)

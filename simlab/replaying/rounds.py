@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
-from simlab.compiling import njit
+from simlab.compiling import jitable, njit
 
 # Columns of a log. DRAFTED counts the drafted tokens that the target verifies, and DEPTH those along the draft's
 # longest path: the two differ in a tree. Where a draft ran past the recording, DRAFTED is the most that it can have
@@ -51,7 +50,7 @@ class Counts(NamedTuple):
     lengths: int  # of each histogram
 
 
-@register_jitable
+@jitable
 def log_round(
     log: Any, row: int, start: int, drafted: int, accepted: int, passes: int, emitted: int, depth: int, shortest: int
 ) -> None:
@@ -59,13 +58,13 @@ def log_round(
     log[row, EMITTED], log[row, DEPTH], log[row, SHORTEST] = emitted, depth, shortest
 
 
-@register_jitable
+@jitable
 def leaves_backlog(accepted: Any, passes: Any) -> Any:
     """Whether all that the drafter examined was accepted, which leaves it two tokens to catch up on."""
     return (accepted == passes) & (passes > 0)
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda log, *_: 4 * len(log))
 def tally(log: np.ndarray, offsets: np.ndarray, prompt_tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     """The counts of each request, their total as one row, and the length of the histograms."""
     longest, open_rounds = 0, 0

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from simlab.live.decoder import Decoder, Round
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda table, k: 2 * len(table.entries))
 def _turns(table: DraftTable, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The log and its offsets. A turn's DRAFTED are the pending tokens that it verifies, and its PASSES are k."""
     log, edges = np.empty((len(table.entries), LOG_COLUMNS), np.int32), np.zeros(len(table.offsets), np.int64)

@@ -1,9 +1,10 @@
 """A table with one row for each drafted token: what a policy could see of it, and what became of it."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from simlab.compiling import njit
 from simlab.drafters.table import FIRST, KNOWN, SECOND, SPLIT, token_index
@@ -23,10 +24,13 @@ from simlab.traces import Trace, TraceLike, load_trace
 from simlab.traces.row_group import offsets_of
 from simlab.traces.subsets import prompt_keys
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _USUAL_LENGTH = 16
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda entries, positions, _: 2 * len(positions))
 def _places(entries: np.ndarray, positions: np.ndarray, indices: np.ndarray) -> np.ndarray:
     places = np.empty(len(positions), np.int64)
     for row, at in enumerate(positions):
@@ -35,6 +39,8 @@ def _places(entries: np.ndarray, positions: np.ndarray, indices: np.ndarray) -> 
 
 
 def _rows(scorer: Scorer, setting: Setting) -> pd.DataFrame:
+    import pandas as pd
+
     rounds, replayer, row_group = scorer.rounds(setting), scorer.replayers(setting)[0], scorer.row_group
     table, log = replayer.table, rounds.log
     requests = np.repeat(np.arange(len(row_group)), np.diff(rounds.offsets))
@@ -65,6 +71,8 @@ def _rows(scorer: Scorer, setting: Setting) -> pd.DataFrame:
 
 
 def token_table(trace: Trace, given: Setting | None, profile: Profile | None, options: Options) -> pd.DataFrame:
+    import pandas as pd
+
     decoding = Decoding(trace.header, options)
 
     def table(setting: Setting) -> pd.DataFrame:

@@ -1,8 +1,7 @@
-"""numba's `njit`, with a cache that is a help and never a need. Use this one wherever `cache=True` is given."""
+"""numba's cache on disk, as a help and never a need. Importing this module imports numba."""
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +29,31 @@ class _OptionalCache(FunctionCache):
             return None
 
     def save_overload(self, *arguments: Any) -> None:
+        from filelock import FileLock
+
         try:
-            super().save_overload(*arguments)
+            # Two processes that save at once could pick one file name for the code of different signatures.
+            with FileLock(f"{self._cache_file._index_path}.lock", timeout=60):
+                super().save_overload(*arguments)
         except OSError:
             self._forget()
             warn(_UNCACHED)
 
 
-def njit(function: Callable[..., Any] | None = None, *, cache: bool = False, **options: Any) -> Any:
-    if function is None:
-        return partial(njit, cache=cache, **options)
-    compiled = numba.njit(function, **options)
-    if cache and compiled is not function:  # it is the function itself under NUMBA_DISABLE_JIT
+def new_dispatcher(function: Callable[..., Any], cache: bool, options: dict[str, Any]) -> Any:
+    """numba's own form of the function, which compiles it, or loads it from the cache, when it is first called."""
+    dispatcher = numba.njit(function, **options)
+    if cache and dispatcher is not function:  # it is the function itself under NUMBA_DISABLE_JIT
         try:
-            compiled._cache = _OptionalCache(function)
+            dispatcher._cache = _OptionalCache(function)
         except RuntimeError:  # neither the installation nor the home folder can be written to
             warn(_UNCACHED)
-    return compiled
+    return dispatcher
+
+
+def is_on_disk(dispatcher: Any) -> bool:
+    """Whether an earlier run has left machine code for the function as it now stands."""
+    try:
+        return bool(dispatcher._cache._cache_file._load_index())
+    except Exception:  # it has no cache, or a damaged one
+        return False
