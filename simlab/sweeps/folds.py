@@ -6,10 +6,9 @@ from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
-import pandas as pd
 
 from simlab.errors import SimlabError, checks_options, warn
 from simlab.options import Options
@@ -36,13 +35,16 @@ from simlab.sweeps.tokens import token_table
 from simlab.traces import Trace, TraceLike, load_trace
 from simlab.traces.subsets import all_prompt_keys, drawn_prompts
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _Setting = TypeVar("_Setting", bound=Setting)
 
 FOLD_COUNT = 5
 _FIT_TOKENS = 65_536  # of a longer trace, a random choice of prompts with about this many output tokens is fitted to
 
 
-def _fitted(setting: Any, tokens: pd.DataFrame, seed: int) -> Setting:
+def _fitted(setting: Any, tokens: "pd.DataFrame", seed: int) -> Setting:
     from simlab.policies.isolation import isolated  # its imports would slow every start
 
     with isolated(setting, seed) as start, blame(f"{setting.name}.fit"):
@@ -70,7 +72,7 @@ def _with_values(fitted: Setting, setting: Setting) -> Setting:
     return twin
 
 
-def _training_tokens(trace: Trace, keys: np.ndarray, prompts: np.ndarray, options: Options) -> pd.DataFrame:
+def _training_tokens(trace: Trace, keys: np.ndarray, prompts: np.ndarray, options: Options) -> "pd.DataFrame":
     sizes = np.concatenate([part.tokens for part in trace.row_groups(trace.header.form.request_columns)])
     count = max(2 * FOLD_COUNT, round(len(prompts) * _FIT_TOKENS / sizes.sum()))
     sample = trace if count >= len(prompts) else trace.take(np.flatnonzero(np.isin(keys, prompts[:count])).tolist())

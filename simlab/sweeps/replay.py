@@ -1,12 +1,13 @@
 """One policy on one trace, request by request."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from simlab.drafters.stack import Stacked
 from simlab.errors import checks_options
@@ -18,7 +19,6 @@ from simlab.policies.traits import observed, role_of, traits
 from simlab.replaying.replayer import is_interpreted
 from simlab.replaying.rounds import ACCEPTED, DEPTH, DRAFTED, EMITTED, PASSES, START, Rounds
 from simlab.replaying.stacking import StackedRounds, compiles
-from simlab.sweeps.ar_rival import rival_of
 from simlab.sweeps.folds import in_folds
 from simlab.sweeps.job import Decoding, Job, as_met
 from simlab.sweeps.metrics import figures, pool
@@ -31,6 +31,9 @@ from simlab.sweeps.shares import names_of, owners_of, share_sums, shares_table
 from simlab.sweeps.workers import workers
 from simlab.traces import Trace, TraceLike, load_trace
 from simlab.traces.row_group import Ragged
+
+if TYPE_CHECKING:
+    import pandas as pd  # importing it takes longer than a replay does, so only what makes a table does that
 
 _ROUND_COLUMNS = {
     "start": START, "drafted": DRAFTED, "accepted": ACCEPTED, "passes": PASSES, "tokens": EMITTED, "depth": DEPTH,
@@ -54,24 +57,42 @@ def _keep(scorer: Scorer, setting: Setting, rounds: Rounds) -> _Kept:
     return _Kept(kept.rounds, drafters, drafts_of(scorer, setting, rounds))
 
 
-@dataclass
+@dataclass(init=False, eq=False)
 class Replay:
-    """`summary` holds the pooled figures, `requests` each request's, and `rounds` every round.
+    """What `replay` returns. `summary` holds the pooled figures, and `notes` the caveats on them.
 
-    For a stack, `shares` has each drafter's part of the rounds, the tokens and the time.
+    For a stack of drafters, `shares` has each one's part of the rounds, the tokens and the time.
     """
 
     summary: dict[str, Any]
-    requests: pd.DataFrame
     notes: list[str]
-    _trace: Trace
-    _policy: Setting
-    _job: Job
-    _kept_rounds: tuple[_Kept, ...] = ()
-    shares: pd.DataFrame | None = None
+    shares: pd.DataFrame | None
+
+    def __init__(
+        self,
+        summary: dict[str, Any],
+        requests: pd.DataFrame | dict[str, Any],
+        notes: list[str],
+        _trace: Trace,
+        _policy: Setting,
+        _job: Job,
+        _kept_rounds: tuple[_Kept, ...] = (),
+        shares: pd.DataFrame | None = None,
+    ) -> None:
+        self.summary, self._columns, self.notes, self.shares = summary, requests, notes, shares
+        self._trace, self._policy, self._job, self._kept_rounds = _trace, _policy, _job, _kept_rounds
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        """A row for each request, with its id, its group and the figures that the summary pools."""
+        import pandas as pd
+
+        self._columns = pd.DataFrame(self._columns)
+        return self._columns
 
     @property
     def speedup(self) -> float:
+        """The time of plain decoding over that of the policy, pooled over the requests."""
         return self.summary["speedup"]
 
     @property
@@ -82,6 +103,8 @@ class Replay:
 
     def _tables(self, indices: range, tokens: bool) -> Iterator[pd.DataFrame]:
         """The rounds of each of these row groups."""
+        import pandas as pd
+
         job, policy = self._job, self._policy
         columns = [*job.columns_for([policy]), *["extra"] * job.drafter.is_log]
         first = 0 if job.in_order(policy) and not self._kept_rounds else indices[0]
@@ -111,6 +134,8 @@ class Replay:
 
     def rounds_of(self, request: str | None = None, tokens: bool = True) -> pd.DataFrame:
         """The rows of `rounds` for one request, or for all. Leaving out the `tokens` saves time and memory."""
+        import pandas as pd
+
         if request is None:
             return pd.concat(self._tables(range(self._trace.row_group_count), tokens), ignore_index=True)
         index = self._trace.find(str(request))[0]
@@ -119,7 +144,8 @@ class Replay:
 
     def to_dict(self, rounds: bool = False, tokens: bool = False) -> dict[str, Any]:
         """What `simlab replay --json` prints."""
-        requests = self.requests.astype(object).where(self.requests.notna(), None).to_dict("records")
+        names, columns = zip(*((name, np.asarray(cells, object).tolist()) for name, cells in self._columns.items()))
+        requests = [{name: None if x != x else x for name, x in zip(names, row)} for row in zip(*columns)]  # NaN
         if rounds or tokens:
             table = self.rounds_of(tokens=tokens)
             log = table[["start", "drafted", "accepted", *_TOKEN_COLUMNS * tokens]].to_dict("records")
@@ -171,7 +197,7 @@ def replay_setting(trace: Trace, setting: Setting, profile: Profile, options: Op
     labels["drafter"] = job.drafter.spec
     summary = labels | {name: values.item() for name, values in figures(pooled, modelled, overlaps).items()} | beside
     names = {"id": [name for part in ids for name in part], "group": [name for part in groups for name in part]}
-    requests = pd.DataFrame(names | {"policy": setting.spec} | figures(sums, modelled, overlaps))
+    requests = names | {"policy": [setting.spec] * len(sums)} | figures(sums, modelled, overlaps)
     caveats = list(dict.fromkeys(caveats_of(Scores(job, [setting], pooled[None]), [profile])))
     by_drafter = shares_table(job.drafter, np.sum(shares, 0)) if isinstance(job.drafter, Stacked) else None
     return Replay(summary, requests, caveats, trace, setting, job, kept if keeps_rounds else (), by_drafter)
@@ -197,6 +223,8 @@ def replay(
     profile, trace = load_profile(hardware, draft_ms=draft_ms, target_ms=target_ms), as_met(trace, settled)
     result = observed(in_folds([given], trace, settled)[0], lambda own: replay_setting(trace, own, profile, settled))
     if ar_trace is not None:
+        from simlab.sweeps.ar_rival import rival_of
+
         rival, notes = rival_of(trace, load_trace(ar_trace), profile, replace(settled, drafter=Options.drafter))
         wins = {"ar_policy": rival.policy, "ar_speedup": rival.speedup, "win_over_ar": result.speedup / rival.speedup}
         result.summary, result.notes = result.summary | wins, result.notes + notes

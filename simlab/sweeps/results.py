@@ -1,9 +1,10 @@
 """Scores as tables, with their labels and caveats."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from simlab.errors import checks_options, warn
 from simlab.files import PathLike, atomic
@@ -13,6 +14,9 @@ from simlab.policies.traits import role_of
 from simlab.sweeps.caveats import pairing_caveats, profile_caveats, setting_caveats, stall_caveats, tree_caveats
 from simlab.sweeps.metrics import AT, figures
 from simlab.sweeps.running import Scores
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 CASE = ["trace", "hardware", "batch_size", "drafter"]  # the rows that share these compete with each other
 _EQUAL = 1e-10  # a share of a speedup: the same rounds may add up to totals that differ by rounding
@@ -34,6 +38,8 @@ def caveats_of(scores: Scores, profiles: list[Profile]) -> list[str]:
 
 def table_of(scores: Scores, trace_name: str) -> pd.DataFrame:
     """One row for each profile and setting."""
+    import pandas as pd
+
     job, rows = scores.job, [row for row in range(len(scores.policies)) if row not in scores.refused]
     policies, profiles = [scores.policies[row] for row in rows], job.profiles
 
@@ -108,6 +114,7 @@ def announce(notes: list[str]) -> list[str]:
 @checks_options
 def write_csv(table: pd.DataFrame, path: PathLike) -> None:
     """Write a table. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    import pandas as pd
     import pyarrow as pa
     from pyarrow import csv
 

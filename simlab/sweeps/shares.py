@@ -1,13 +1,17 @@
 """Each drafter's part in the rounds of a stack."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
-import pandas as pd
 
 from simlab.drafters.stack import Stacked
 from simlab.policies import Setting
 from simlab.replaying.rounds import ACCEPTED, DRAFTED, EMITTED, PASSES, Counts, Rounds, tally
 from simlab.replaying.stacking import StackedRounds
 from simlab.sweeps.job import Job
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 NO_DRAFT = "(no draft)"
 _SUMS = {"tokens": EMITTED, "drafted": DRAFTED, "accepted": ACCEPTED, "draft_passes": PASSES}
@@ -45,8 +49,10 @@ def share_sums(job: Job, setting: Setting, rounds: Rounds) -> np.ndarray | None:
     return np.array([np.bincount(owners, weight, len(job.drafter.members) + 1) for weight in weights])
 
 
-def shares_table(stack: Stacked, sums: np.ndarray) -> pd.DataFrame:
+def shares_table(stack: Stacked, sums: np.ndarray) -> "pd.DataFrame":
     """A row for each drafter, and one for the rounds with no draft. The times leave out prefill."""
+    import pandas as pd
+
     counts = dict(zip(("rounds", *_SUMS), np.rint(sums[:-1]).astype(np.int64)))
     table = pd.DataFrame({"drafter": names_of(stack), **counts, "total_ms": sums[-1]})
     table["acceptance_rate"] = table["accepted"] / table["drafted"].clip(lower=1)
