@@ -10,7 +10,7 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_NEED_TORCH = ("simlab.models", "simlab.recording", "simlab.live")
+_NEED_TORCH = ("simlab.models", "simlab.recording.recorder", "simlab.live")  # GGUF files are recorded without it
 
 
 @cache
