@@ -28,16 +28,22 @@ class Options:
     """The keyword arguments of `replay`, `sweep` and the functions built on them."""
 
     drafter: "DrafterLike" = _option(
-        None, "Replaces the trace's, as lookup, ngram-mod+recorded or my.py:Name do. recorded:width=4 picks a width."
+        None, "Another drafter than the trace's: lookup, ngram-mod+recorded, my.py:Name, or recorded:width=4."
     )
-    schedule: str = _option("sequential", "With async, the drafter has a device of its own.", choices=SCHEDULES)
-    cache_reuse: bool = _option(True, "Whether a block drafter keeps its prefill.", off="no-cache-reuse")
-    batch_size: int = _option(1, "Requests that decode together.")
-    verification: str = _option("padded", "Whether a batch's drafts are padded to the longest.", choices=_VERIFICATIONS)
-    with_prefill: bool = _option(False, "Count prefill in times and speedups.")
-    compiled: bool = _option(True, "Interpreted is slow, but a debugger can enter it.", off="interpreted")
-    seed: int = _option(0, "Of intervals, estimates, folds and a policy's random numbers.")
-    shuffle: bool = _option(False, "Meet the requests in an order drawn from --seed, not in the trace's.")
+    schedule: str = _option(
+        "sequential", "With async, the drafter drafts on a second device meanwhile.", choices=SCHEDULES
+    )
+    cache_reuse: bool = _option(True, "Whether a block drafter keeps its cache between rounds.", off="no-cache-reuse")
+    batch_size: int = _option(1, "How many requests decode together.")
+    verification: str = _option(
+        "padded", "Whether a batch's drafts are padded to the longest, or verified as they are.", choices=_VERIFICATIONS
+    )
+    with_prefill: bool = _option(False, "Count the pass over the prompt in times and speedups.")
+    compiled: bool = _option(
+        True, "Interpreted never compiles a policy, so a debugger can enter it.", off="interpreted"
+    )
+    seed: int = _option(0, "The seed for intervals, estimates, folds and a policy's random numbers.")
+    shuffle: bool = _option(False, "Replay the requests in a random order, drawn from the seed.")
 
     def __post_init__(self) -> None:
         check_range("--batch-size", self.batch_size, 1, MAX_BATCH_SIZE)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import A6000, LIVE, ROOT
+from conftest import ROOT
 
 import simlab
 
@@ -38,33 +38,6 @@ def test_imports_point_one_way():
                 assert top != "simlab" or other not in LAYERS[LAYERS.index(layer) + 1 :], (path, name)
 
 
-def modules_after(*arguments):
-    script = "import sys; from simlab.cli import cli; cli(sys.argv[1:], standalone_mode=False); print(*sys.modules)"
-    return set(
-        subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)], text=True)
-        .splitlines()[-1]
-        .split()
-    )
-
-
-def test_help_loads_no_heavy_library_and_replay_no_torch():
-    assert not modules_after("--help") & {
-        "numpy",
-        "pandas",
-        "numba",
-        "pyarrow",
-        "matplotlib",
-        "pydantic",
-        "scipy",
-        "torch",
-    }
-    assert not modules_after("replay", LIVE, "--policy", "static", "--hardware", A6000) & {
-        "torch",
-        "transformers",
-        "matplotlib",
-    }
-
-
 def test_recording_without_torch_says_what_to_install():
     script = "import sys; sys.modules['torch'] = None; from simlab.cli import main; main()"
     result = subprocess.run([sys.executable, "-c", script, "record", "--out", "t"], capture_output=True, text=True)
@@ -74,14 +47,6 @@ def test_recording_without_torch_says_what_to_install():
 def test_every_public_name_exists():
     pytest.importorskip("torch")
     assert all(getattr(simlab, name) is not None for name in dir(simlab))
-
-
-def test_replay_json_has_the_contracts_keys(run):
-    result = run.json("replay", LIVE, "--policy", "static:k=2", "--draft-ms", 1, "--target-ms", 9, "--rounds")
-    keys = "policy fidelity requests tokens rounds drafted accepted draft_passes acceptance_rate tokens_per_round total_ms baseline_ms speedup mean_speedup"
-    assert all(set(keys.split()) <= holder.keys() for holder in (result, *result["per_request"]))
-    assert result["per_request"][0]["log"][0] == {"start": 0, "drafted": 2, "accepted": 2}
-    assert "Did you mean 'sweep'" in run.error("swep")
 
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):

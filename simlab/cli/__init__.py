@@ -10,8 +10,7 @@ from typing import Any
 import click
 
 from simlab import __version__
-from simlab.cli import advice, advise, fitting, hardware, live, load, replay, report, traces, tune
-from simlab.cli.guard import guard_files
+from simlab.cli.commands import JOBS, Commands
 from simlab.cli.output import printable, silence_stdout
 from simlab.errors import SimlabError, SimlabWarning, suggest
 
@@ -21,6 +20,12 @@ class _Simlab(click.Group):
         if args[0] not in self.commands and not args[0].startswith("-") and not ctx.resilient_parsing:
             ctx.fail(f"No such command '{args[0]}'. {suggest(args[0], self.commands)}")
         return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for job, names in JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(99)) for name in names])
 
     def invoke(self, ctx: click.Context) -> Any:
         from simlab.files import guarded
@@ -44,16 +49,18 @@ class _Simlab(click.Group):
                 raise click.ClickException(printable(str(error))) from None
 
 
-@click.group(cls=_Simlab, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(
+    cls=_Simlab,
+    commands=Commands(),
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
+    epilog="`simlab COMMAND --help` describes a command, with an example.",
+)
 @click.version_option(__version__, prog_name="simlab")
 def cli() -> None:
-    """What speedup would speculative decoding give, and with which settings? Try `simlab demo --out demo`."""
+    """Find what speedup speculative decoding would give you, and with which settings.
 
-
-for _module in (advice, advise, fitting, hardware, live, load, replay, report, traces, tune):
-    for _command in vars(_module).values():
-        if isinstance(_command, click.Command):
-            cli.add_command(guard_files(_command))
+    If you are new to simlab, run `simlab demo`. It needs no model.
+    """
 
 
 def main() -> None:
@@ -64,7 +71,7 @@ def main() -> None:
     for stop in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
         if signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, lambda number, _: sys.exit(128 + number))
-    # Most of a short run is the import of numba and pandas, much of it the collector walking their objects.
+    # Most of a short run is importing libraries, and much of that is the collector walking their objects.
     gc.set_threshold(500_000)
     try:
         cli(prog_name="simlab")

@@ -1,4 +1,4 @@
-"""advise."""
+"""advise and estimate."""
 
 import textwrap
 from typing import TYPE_CHECKING, Any
@@ -86,10 +86,15 @@ def _print_cases(advice: "Advice") -> None:
 @click.command()
 @click.argument("logs", nargs=-1, metavar="[LOG_OR_TABLE]...")
 @click.option(
-    "--baseline", metavar="LOG", multiple=True, help="The same server with no speculation: one for each load."
+    "--baseline",
+    metavar="LOG",
+    multiple=True,
+    help="A log of the same server with no speculation. Give one for each load.",
 )
-@click.option("--baseline-tok-s", type=float, help="Or its tokens a second, for one request.")
-@click.option("--engine", type=o.ENGINES, help="For the settings. By default, the log's.")
+@click.option(
+    "--baseline-tok-s", type=float, help="In place of --baseline: one request's tokens a second with no speculation."
+)
+@click.option("--engine", type=o.ENGINES, help="The engine to print settings for. By default it is the log's.")
 @click.option(
     "--method",
     metavar="NAME",
@@ -97,23 +102,36 @@ def _print_cases(advice: "Advice") -> None:
     "ngram-mod and the like, or a stack such as ngram-mod+mtp.",
 )
 @click.option("--k", "--n-max", type=int, help="The run's draft length, where no log shows it.")
-@click.option("--p-min", type=float, help="Its p-min, likewise.")
-@click.option("--concurrency", type=int, help="Its requests in flight, likewise.")
-@click.option("--tok-s", type=float, help="Its tokens a second for one request, likewise.")
-@click.option("--ms-per-token", type=float, help="Or its time for a token.")
+@click.option("--p-min", type=float, help="The run's p-min, the confidence below which llama.cpp stops a draft.")
+@click.option("--concurrency", type=int, help="The run's requests in flight, where no log shows them.")
+@click.option("--tok-s", type=float, help="The run's tokens a second for one request, where no log shows them.")
+@click.option("--ms-per-token", type=float, help="In place of --tok-s: the run's milliseconds a token.")
 @click.option(
     "--acceptance-rate",
     "--acceptance",
     type=_share,
     metavar="SHARE",
-    help="With no log: accepted over drafted tokens, as 0.7 or 70%.",
+    help="The run's accepted tokens over its drafted ones, as 0.7 or 70%, where there is no log.",
 )
-@click.option("--tokens-per-round", type=float, help="Or the acceptance length, with the target's own token.")
+@click.option(
+    "--tokens-per-round",
+    type=float,
+    help="In place of --acceptance-rate: the acceptance length, counting the target's own token.",
+)
 @click.option("--max-k", default=10, help="The longest draft to predict.")
 @click.option("--plot", metavar="FILE", help="Draw the curve and the measured points, as PNG, PDF or SVG.")
 @o.group(o.one_profile, o.drafter_model, o.as_json)
 def advise(as_json: bool, plot: str | None, baseline: tuple[str, ...], **arguments: Any) -> None:
-    """Choose a draft length from a log, a table or a few figures."""
+    """Choose a draft length from an engine's log or a table of runs.
+
+    Give the log of a run with speculation in vLLM, SGLang or llama.cpp, or a table of your timings. With neither, give
+    the run's figures as options. The speedups are estimates, and each comes with a range.
+
+    \b
+    Examples:
+      simlab advise run.log --baseline plain.log
+      simlab advise --k 3 --tok-s 63 --acceptance-rate 0.56 --baseline-tok-s 42 --method mtp
+    """
     advice = simlab.advise(baseline=baseline or None, **arguments)
     if plot:
         simlab.plots.write(simlab.plots.advised, advice.by_setting, plot)
@@ -127,3 +145,33 @@ def advise(as_json: bool, plot: str | None, baseline: tuple[str, ...], **argumen
         case = f", for {trial['case']}" if trial.get("case") else ""
         _paragraph(f"Run next{case}: {trial['reason']}")
         say(trial["settings"] or f"# k={trial['k']}")
+
+
+@click.command()
+@click.option(
+    "--acceptance",
+    "--alpha",
+    type=float,
+    required=True,
+    help="The chance that a drafted token is accepted, if those before it were.",
+)
+@click.option("--max-k", default=16, help="The longest draft to predict.")
+@o.group(o.one_profile, o.batch_size, o.as_json)
+def estimate(as_json: bool, **arguments: Any) -> None:
+    """Estimate speedups from an acceptance probability alone.
+
+    This is the textbook formula, in which every drafted token has the same chance. A log or a trace tells more.
+
+    \b
+    Example:
+      simlab estimate --acceptance 0.7 --draft-ms 6 --target-ms 50
+    """
+    table = simlab.estimate(**arguments)
+    rows = table.to_dict("records")
+    top = max(rows, key=lambda row: row["speedup"])
+    best_k = top["k"] if top["speedup"] > 1 else 0
+    if as_json:
+        print_json({"fidelity": "estimated", "best_k": best_k, "predictions": rows, "notes": table.attrs["notes"]})
+        return
+    print_table(rows, _TOKENS | {"round_ms": _TIMES["round_ms"], "speedup": _SPEED["speedup"]})
+    say(f"\nBest in this model: k={best_k}, at {top['speedup']:.2f}x." if best_k else "\nIn this model no length pays.")

@@ -5,15 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from simlab.cli import options as o
 
-_COMMONEST = {"-ngl": "gpu_layers", "-c": "context_size", "-t": "threads"}
+_COMMONEST = {"-ngl": "gpu_layers", "-c": "context_size", "-t": "threads"}  # llama-server's own flags
 
 server = o.group(
-    click.option("--llamacpp", metavar="DIR", help="For GGUF files: llama-server's folder. By default, the PATH."),
-    *(click.option(flag, name, metavar="N", help="Passed to llama-server.") for flag, name in _COMMONEST.items()),
+    click.option(
+        "--llamacpp",
+        metavar="DIR",
+        help="The folder of llama-server, for GGUF files. By default it is found on the PATH.",
+    ),
+    *(
+        click.option(flag, name, metavar="N", help=f"llama-server's {name.replace('_', ' ')}.")
+        for flag, name in _COMMONEST.items()
+    ),
     click.argument("server_flags", nargs=-1, metavar="[-- SERVER_FLAGS]"),
 )
 
@@ -39,9 +45,8 @@ def is_meant(arguments: dict[str, Any]) -> bool:
 
 def taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments that this function has. Any other that the user gave is refused."""
-    context, known = click.get_current_context(), inspect.signature(function).parameters
-    for option in context.command.params:
-        name = str(option.name)
-        if name in arguments and name not in known and context.get_parameter_source(name) != ParameterSource.DEFAULT:
-            raise click.UsageError(f"{option.opts[0]} does not go with GGUF files.")
+    known = inspect.signature(function).parameters
+    for name in o.given(arguments):
+        if name not in known:
+            raise click.UsageError(f"{o.flag_of(name)} does not go with GGUF files.")
     return {name: value for name, value in arguments.items() if name in known}

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 import simlab
 from simlab.cli import gguf, options as o
@@ -53,49 +52,96 @@ def _describe(profile: Any) -> None:
 
 
 @click.command()
-@click.option("--out", required=True, metavar="FILE.toml")
-@click.option("--plot", metavar="FILE", help="Where to draw the curve. By default, a PNG beside --out.")
-@click.option("--target", metavar="MODEL", help="Measure this machine with this target, which may be a GGUF file.")
-@click.option("--drafter", metavar="MODEL")
-@click.option("--widths", multiple=True, callback=o.numbers(int), help="Tokens in a verify pass, as in 2..9/16.")
-@click.option("--context", type=int, help="Tokens before the timed pass: by default 128, or 512 for an estimate.")
-@click.option("--long-context", default=1024, help="A second context, for the slope; 0 for none.")
-@click.option("--batch-sizes", multiple=True, callback=o.numbers(int), help="By default 4/16; 1 for none.")
-@click.option("--topk", "topks", multiple=True, callback=o.numbers(int), help="Of trees: by default 2/4/8; 1 for none.")
-@click.option("--repeats", type=int, help="By default 7, or 3 starts of llama-server.")
+@click.option("--out", required=True, metavar="FILE.toml", help="The profile to write.")
+@click.option(
+    "--plot",
+    metavar="FILE",
+    help="Where to draw the target's time by tokens in a pass. By default it is a PNG beside --out.",
+)
+@click.option(
+    "--target",
+    metavar="MODEL",
+    help="Measure this machine with this model: a Hugging Face name, a folder, or a GGUF file.",
+)
+@click.option("--drafter", metavar="MODEL", help="The drafter to measure with --target.")
+@click.option(
+    "--widths",
+    multiple=True,
+    callback=o.numbers(int),
+    help="The numbers of tokens in a verify pass to time, as in 2..9/16.",
+)
+@click.option("--context", type=int, help="The tokens before the timed pass. By default 128, or 512 for an estimate.")
+@click.option("--long-context", default=1024, help="A second context, to find how time grows with it. 0 leaves it out.")
+@click.option(
+    "--batch-sizes",
+    multiple=True,
+    callback=o.numbers(int),
+    help="The batch sizes to time. By default 4/16, and 1 leaves them out.",
+)
+@click.option(
+    "--topk",
+    "topks",
+    multiple=True,
+    callback=o.numbers(int),
+    help="The branches in a step of a draft tree to time. By default 2/4/8, and 1 leaves them out.",
+)
+@click.option(
+    "--repeats", type=int, help="How many times to time each pass. By default 7, or 3 starts of llama-server."
+)
 @o.group(o.loading, o.blocks)
-@click.option("--from-bench", multiple=True, metavar="FILE", help="Read the target's benchmark results. Repeatable.")
-@click.option("--draft-bench", multiple=True, metavar="FILE", help="The drafter's; for vLLM also speculative runs.")
-@click.option("--pick", multiple=True, help="Of several configurations: a number, KEY=VALUE or text.")
-@click.option("--draft-pick", multiple=True, help="Likewise, in --draft-bench.")
+@click.option(
+    "--from-bench",
+    multiple=True,
+    metavar="FILE",
+    help="Read the target's results from llama-bench or `vllm bench serve`. Repeatable.",
+)
+@click.option(
+    "--draft-bench",
+    multiple=True,
+    metavar="FILE",
+    help="The drafter's results or, for vLLM, those of runs with speculation. Repeatable.",
+)
+@click.option(
+    "--pick", multiple=True, help="Choose among the configurations in --from-bench, by number, KEY=VALUE or text."
+)
+@click.option("--draft-pick", multiple=True, help="Choose among the configurations in --draft-bench.")
 @o.times
 @click.option(
     "--target-config",
     metavar="PATH",
-    help="Estimate from this config.json, for a --device that `simlab hardware` lists.",
+    help="Estimate from the target's config.json, for a --device that `simlab hardware` lists.",
 )
-@click.option("--draft-config", metavar="PATH")
-@click.option("--bandwidth-gbs", type=float, help="Of a device that is not listed.")
-@click.option("--tflops", type=float, help="Likewise: dense, at 16 bits.")
-@click.option("--bits", type=float, help="For each weight. By default, as the config says.")
-@click.option("--draft-bits", type=float, help="By default, --bits.")
-@click.option("--tensor-parallel", default=1)
+@click.option("--draft-config", metavar="PATH", help="The drafter's config.json, or mtp for the target's own head.")
+@click.option("--bandwidth-gbs", type=float, help="The memory bandwidth, in GB/s, of a device that is not listed.")
+@click.option("--tflops", type=float, help="The dense 16-bit TFLOPS of a device that is not listed.")
+@click.option("--bits", type=float, help="The bits in each of the target's weights. By default the config says.")
+@click.option("--draft-bits", type=float, help="The bits in each of the drafter's weights. By default they are --bits.")
+@click.option("--tensor-parallel", default=1, help="How many devices each model is split over.")
 @gguf.server
-@click.pass_context
-def profile(ctx: click.Context, out: str, plot: str | None, **arguments: Any) -> None:
-    """Make a hardware profile: measured, from a benchmark, or estimated."""
+def profile(out: str, plot: str | None, **arguments: Any) -> None:
+    """Make a hardware profile by measuring, reading or estimating.
+
+    A profile holds the times of a target's and a drafter's passes on one machine. Give --target to measure this
+    machine, --from-bench to read another program's benchmark, or --target-config to estimate with no machine at hand.
+
+    \b
+    Examples:
+      simlab profile --target big.gguf --drafter small.gguf --out machine.toml
+      simlab profile --from-bench big.json --draft-bench small.json --out machine.toml
+      simlab profile --target-config big/config.json --device h100-sxm --out h100.toml
+    """
     from simlab.files import is_stream, plain_name, reserve
 
-    given = {key: value for key, value in arguments.items() if ctx.get_parameter_source(key) != ParameterSource.DEFAULT}
-    given = gguf.gathered(given)
+    given = gguf.gathered(o.given(arguments))
     is_gguf = gguf.is_meant(given)
     mode = next((mode for mode in _MODES if mode in given), None)
     if mode is None:
         raise click.UsageError(
             "Give --target to measure, --from-bench to read a benchmark, or --target-config to estimate."
         )
-    for key in given.keys() - {mode, *_MODES[mode]}:
-        raise click.UsageError(f"--{key} does not go with --{mode}.".replace("_", "-"))
+    for key in given:
+        if key not in (mode, *_MODES[mode]):
+            raise click.UsageError(f"{o.flag_of(key)} does not go with {o.flag_of(mode)}.")
     first = given.pop(mode)
     if plot is None and not is_stream(out):
         plot = str(Path(out).with_name(f"{plain_name(out).stem}-curve.png"))
@@ -119,7 +165,14 @@ def profile(ctx: click.Context, out: str, plot: str | None, **arguments: Any) ->
 @click.argument("name", required=False)
 @o.as_json
 def hardware(name: str | None, as_json: bool) -> None:
-    """List the bundled profiles and devices, or describe one profile."""
+    """List the bundled hardware profiles, or describe one.
+
+    NAME is a bundled profile or a TOML file. The list also has the devices that `simlab profile` can estimate for.
+
+    \b
+    Example:
+      simlab hardware cpu-llamacpp-smollm2-1.7b
+    """
     from simlab.hardware.roofline import DEVICES
 
     profiles = [simlab.load_profile(name)] if name else simlab.bundled_profiles()

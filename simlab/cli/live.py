@@ -8,19 +8,23 @@ import simlab
 from simlab.cli import options as o
 from simlab.cli.output import print_json, print_spans, print_table, say
 
-_target = click.option("--target", required=True, metavar="MODEL", help="A Hugging Face name or a folder.")
-_DRAFTER_HELP = "A model, a head, mtp, or a lookup spec such as lookup:ngram=3."
+_target = click.option(
+    "--target", required=True, metavar="MODEL", help="The large model: a Hugging Face name or a folder."
+)
+_DRAFTER_HELP = "A draft model, a head, mtp for the target's own head, or a drafter with no model such as lookup."
 
 
 @click.command()
 @_target
 @click.option("--drafter", metavar="MODEL", help=_DRAFTER_HELP)
-@click.option("--prompt", multiple=True, metavar="TEXT", help="Repeatable.")
-@click.option("--prompts", metavar="FILE")
-@click.option("--policy", default="static:k=5", metavar="SPEC")
-@click.option("--max-new-tokens", default=128)
-@click.option("--check/--no-check", default=True, help="Also decode plainly, and compare.")
-@click.option("--drafter-device", help="For --schedule async; by default, the target's.")
+@click.option("--prompt", multiple=True, metavar="TEXT", help="A prompt. Repeatable.")
+@click.option("--prompts", metavar="FILE", help=o.PROMPTS_HELP)
+@click.option("--policy", default="static:k=5", metavar="SPEC", help="When to stop drafting.")
+@click.option("--max-new-tokens", default=128, help="The most tokens to generate for each prompt.")
+@click.option(
+    "--check/--no-check", default=True, help="Whether to decode with no speculation too, and compare the outputs."
+)
+@click.option("--drafter-device", help="The drafter's device under --schedule async. By default it is the target's.")
 @o.group(
     o.one_profile,
     o.loading,
@@ -33,7 +37,12 @@ _DRAFTER_HELP = "A model, a head, mtp, or a lookup spec such as lookup:ngram=3."
     o.as_json,
 )
 def generate(prompt: tuple[str, ...], prompts: str | None, as_json: bool, **arguments: Any) -> None:
-    """Run a policy for real."""
+    """Generate text with speculative decoding, and time it.
+
+    \b
+    Example:
+      simlab generate --target openai-community/gpt2 --drafter distilbert/distilgpt2 --prompt "Once upon"
+    """
     if bool(prompt) == bool(prompts):
         raise click.UsageError("Give either --prompt TEXT or --prompts FILE.")
     results = simlab.generate(prompts=prompts or prompt, **arguments)
@@ -55,16 +64,23 @@ def generate(prompt: tuple[str, ...], prompts: str | None, as_json: bool, **argu
 @click.command()
 @_target
 @click.option("--drafter", required=True, metavar="MODEL", help=_DRAFTER_HELP)
-@click.option("--prompts", required=True, metavar="FILE")
-@click.option("--policy", multiple=True, metavar="SPEC", help="Repeatable, and may be a grid.")
-@click.option("--hardware", metavar="H", help="A profile of this machine. By default one is measured first.")
-@click.option("--max-new-tokens", default=64)
-@click.option("--depth", type=int, help="Of the recording. By default, what the policies need.")
-@click.option("--repeats", default=3, help="Timed runs of each setting.")
-@click.option("--plot", metavar="FILE", help="Draw prediction beside measurement.")
+@click.option("--prompts", required=True, metavar="FILE", help=o.PROMPTS_HELP)
+@click.option("--policy", multiple=True, metavar="SPEC", help="The settings to run, such as static:k=2/4. Repeatable.")
+@click.option("--hardware", metavar="PROFILE", help="A profile of this machine. By default one is measured first.")
+@click.option("--max-new-tokens", default=64, help="The most tokens to generate for each prompt.")
+@click.option("--depth", type=int, help="The longest draft to record. By default it is what the policies need.")
+@click.option("--repeats", default=3, help="How many times each setting is timed.")
+@click.option("--plot", metavar="FILE", help="Draw the predictions beside the measurements, as PNG, PDF or SVG.")
 @o.group(o.loading, o.prompt_reading, o.schedule, o.keep_top, o.blocks, o.unmask_threshold, o.as_json)
 def validate(policy: tuple[str, ...], plot: str | None, as_json: bool, **arguments: Any) -> None:
-    """Run policies for real, and set the prediction beside the clock."""
+    """Measure real speedups, and set the predictions beside them.
+
+    This records and profiles the models, predicts each policy's speedup, and then runs the policy against the clock.
+
+    \b
+    Example:
+      simlab validate --target openai-community/gpt2 --drafter distilbert/distilgpt2 --prompts prompts.txt
+    """
     arguments |= {"policies": policy} if policy else {}
     table = simlab.validate(**arguments, progress=True)
     rows, means = (
@@ -93,13 +109,26 @@ def validate(policy: tuple[str, ...], plot: str | None, as_json: bool, **argumen
 
 
 @click.command("check-device")
-@click.option("--target", metavar="MODEL", help="With --drafter: your own pair, in place of the built-in tiny ones.")
+@click.option("--target", metavar="MODEL", help="Check this model and --drafter, in place of the built-in tiny models.")
 @click.option("--drafter", metavar="MODEL", help=_DRAFTER_HELP)
-@click.option("--prompts", metavar="FILE", help="For your own pair. By default, three short questions.")
-@click.option("--max-new-tokens", type=int, help="By default 64 for your own pair, and 20 otherwise.")
+@click.option(
+    "--prompts", metavar="FILE", help="The prompts for your own models. By default they are three short questions."
+)
+@click.option(
+    "--max-new-tokens",
+    type=int,
+    help="The most tokens for each prompt. By default 64 for your own models, and 20 otherwise.",
+)
 @o.group(o.loading, o.as_json)
 def check_device(as_json: bool, **arguments: Any) -> None:
-    """Check that recording and live decoding agree on this machine's GPU."""
+    """Check that recording and real decoding agree on your GPU.
+
+    Run this once on a new machine, before a long recording. With no options it uses tiny built-in models.
+
+    \b
+    Example:
+      simlab check-device
+    """
     result = simlab.check_device(**arguments, progress=True)
     if as_json:
         print_json(result.to_dict())

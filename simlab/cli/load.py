@@ -80,9 +80,18 @@ def _print_sweep(rows: list[dict[str, Any]], ends: list[dict[str, Any]]) -> None
 
 @click.command()
 @click.argument("trace")
-@click.option("--policy", "policies", multiple=True, required=True, metavar="GRID", help="Repeatable.")
+@click.option(
+    "--policy",
+    "policies",
+    multiple=True,
+    required=True,
+    metavar="GRID",
+    help="The settings to simulate, such as static:k=3 or static:k=2/5. Repeatable.",
+)
 @o.group(o.one_profile, o.drafter, o.loads)
-@click.option("--arrivals", metavar="FILE", help="Times of arrival, in the place of --rate.")
+@click.option(
+    "--arrivals", metavar="FILE", help="A file with the time at which each request arrives, in place of --rate."
+)
 @click.option(
     "--within",
     multiple=True,
@@ -90,12 +99,18 @@ def _print_sweep(rows: list[dict[str, Any]], ends: list[dict[str, Any]]) -> None
     metavar="FIGURE=MS",
     help="Find the highest rate that meets this target, such as p99_latency_ms=4000 or mean_ttft_ms=200. Repeatable.",
 )
-@click.option("--requests", type=int, help="In each run. By default at least 1,000, and 20 for each slot.")
-@click.option("--seeds", type=int, help="Runs, over which the intervals are taken. By default 5, or 3 of long ones.")
+@click.option(
+    "--requests",
+    type=int,
+    help="The requests in each run. By default there are 20 for each that can run at once, and at least 1,000.",
+)
+@click.option(
+    "--seeds", type=int, help="How many runs the intervals are taken over. By default 5, or 3 if they are long."
+)
 @o.group(o.shared("seed"), o.shared("verification"), o.shared("cache_reuse"), o.interpreted)
 @click.option("--skip-unanswerable", is_flag=True, help="Leave out settings that cannot run, and say so.")
-@click.option("--out", metavar="FILE.csv", help="Write every row.")
-@click.option("--plot", metavar="FILE", help="Draw latency against throughput.")
+@click.option("--out", metavar="FILE.csv", help="Write a row for every setting and load.")
+@click.option("--plot", metavar="FILE", help="Draw latency against throughput, as PNG, PDF or SVG.")
 @o.as_json
 def load(
     trace: str,
@@ -106,7 +121,15 @@ def load(
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Simulate a server under load: throughput, latency, and where speculation stops paying."""
+    """Predict a busy server's throughput and latency.
+
+    This simulates a server that batches requests drawn from TRACE. Given several loads, it also says where speculation
+    stops paying.
+
+    \b
+    Example:
+      simlab load smollm2-1.7b-135m --policy static:k=3 --hardware a100-vllm-llama3.1-8b-eagle3 --rate 10
+    """
     from simlab.policies.specs import parse_grid
 
     settings = parse_grid(policies)

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 from click import option
+from click.core import ParameterSource
 
 from simlab import registry
 from simlab.errors import SimlabError, suggest
@@ -64,6 +65,18 @@ def group(*options: Decorator) -> Decorator:
     return apply
 
 
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that the user gave, without those that are at their defaults."""
+    source = click.get_current_context().get_parameter_source
+    return {name: value for name, value in arguments.items() if source(name) != ParameterSource.DEFAULT}
+
+
+def flag_of(name: str) -> str:
+    """What the user writes for this argument of the running command."""
+    parameter = next(item for item in click.get_current_context().command.params if item.name == name)
+    return parameter.opts[0] if isinstance(parameter, click.Option) else name.upper()
+
+
 def numbers(kind: type) -> Callable[..., list[Any]]:
     """Reads a repeated option whose values may be lists or ranges, as in a policy's grid."""
 
@@ -114,14 +127,23 @@ def _template_arguments(ctx: click.Context, parameter: click.Parameter, texts: t
     return arguments
 
 
+PROMPTS_HELP = "A file of prompts, as JSON Lines, JSON, CSV, Parquet or text."
 as_json = option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 times = group(
-    option("--draft-ms", type=float, help="One drafter pass; stands in for a profile, or replaces its own."),
-    option("--target-ms", type=float, help="The target's time per token; likewise."),
+    option("--draft-ms", type=float, help="Milliseconds for one drafter pass. It replaces the profile's."),
+    option("--target-ms", type=float, help="The target's milliseconds a token. With --draft-ms, no profile is needed."),
 )
-one_profile = group(option("--hardware", metavar="H", help="A bundled profile's name, or a TOML file."), times)
+one_profile = group(
+    option("--hardware", metavar="PROFILE", help="A TOML file, or a name that `simlab hardware` lists."), times
+)
 profiles = group(
-    option("--hardware", multiple=True, metavar="H", help="A bundled name or a TOML file. Repeatable."), times
+    option(
+        "--hardware",
+        multiple=True,
+        metavar="PROFILE",
+        help="A TOML file, or a name that `simlab hardware` lists. Repeatable.",
+    ),
+    times,
 )
 drafter = shared("drafter")
 schedule = group(shared("schedule"), shared("cache_reuse"))
@@ -132,44 +154,69 @@ batch_sizes = option(
     multiple=True,
     default=["1"],
     callback=numbers(int),
-    help="Requests that decode together, as in 1/8/32.",
+    help="How many requests decode together. Several are written 1/8/32.",
 )
 loads = group(
-    option("--concurrency", multiple=True, callback=numbers(int), help="Requests kept in flight, as in 8 or 1/8/32."),
-    option("--rate", multiple=True, callback=numbers(float), help="Requests a second, at random, as in 2 or 1/2/4."),
-    option("--max-batch", type=int, help="The most that run at once. By default the concurrency, or else 256."),
+    option(
+        "--concurrency",
+        multiple=True,
+        callback=numbers(int),
+        help="How many requests are kept in flight, as in 8 or 1/8/32.",
+    ),
+    option(
+        "--rate",
+        multiple=True,
+        callback=numbers(float),
+        help="Requests a second, arriving at random, as in 2 or 1/2/4.",
+    ),
+    option(
+        "--max-batch", type=int, help="The most requests that run at once. By default the concurrency, or else 256."
+    ),
     option("--prefill-chunk", type=int, help="The most prompt tokens in a step. By default there is no limit."),
 )
 interpreted = shared("compiled")
 loading = group(
-    option("--dtype", default="auto", help="float32, bfloat16 or float16; auto is the checkpoint's."),
-    option("--device", default="auto", help="cpu, mps, cuda:N, or cuda for every GPU and then the CPU."),
+    option("--dtype", default="auto", help="The precision: float32, bfloat16 or float16. auto keeps the checkpoint's."),
+    option(
+        "--device",
+        default="auto",
+        help="Where the models run: cpu, mps, cuda:N, or cuda for every GPU and then the CPU.",
+    ),
 )
 prompt_reading = group(
-    option("--field", help="The field that holds the prompt."),
-    option("--template", callback=_template, help="Text, or a file of it, with {prompt} or other fields to fill in."),
+    option("--field", help="The field or column of the prompts' file that holds the prompt."),
+    option(
+        "--template",
+        callback=_template,
+        help="Text to put each prompt in, at {prompt} or another field's name. It may be a file.",
+    ),
     option("--limit", type=click.IntRange(1, 10**12), metavar="N", help="Use the first N prompts."),
     option(
-        "--chat/--no-chat", "--chat-template/--no-chat-template", default=None, help="By default, on if there is one."
+        "--chat/--no-chat",
+        "--chat-template/--no-chat-template",
+        default=None,
+        help="Whether to apply the model's chat template. By default it is applied if there is one.",
     ),
     option(
         "--chat-template-kwargs",
         multiple=True,
         callback=_template_arguments,
         metavar="KEY=VALUE",
-        help="For the chat template, as in enable_thinking=false; or a JSON object. Repeatable.",
+        help="A value for the chat template, as in enable_thinking=false, or a JSON object. Repeatable.",
     ),
 )
 target_sampling = group(
-    option("--temperature", default=0.0, help="0 is greedy."),
-    option("--top-p", default=1.0),
-    option("--top-k", default=0, help="0 keeps all."),
-    option("--seed", default=0),
+    option("--temperature", default=0.0, help="The target's sampling temperature. 0 is greedy decoding."),
+    option("--top-p", default=1.0, help="Sample from the likeliest tokens that make up this probability."),
+    option("--top-k", default=0, help="Sample from this many of the likeliest tokens. 0 keeps them all."),
+    option("--seed", default=0, help="The seed for sampling."),
 )
 sampling = group(
     target_sampling,
     option(
-        "--draft-sampling", type=click.Choice(["sample", "greedy"]), help="By default, sample where that is possible."
+        "--draft-sampling",
+        type=click.Choice(["sample", "greedy"]),
+        help="How the drafter picks its tokens when the target samples. By default it samples if it can.",
     ),
 )
 blocks = group(
@@ -177,10 +224,14 @@ blocks = group(
         "--block-size",
         multiple=True,
         callback=numbers(int),
-        help="Of a block drafter: by default 32, or a head's own. A head takes several.",
+        help="The tokens in a block drafter's block: by default 32, or a head's own. A head takes several.",
     ),
-    option("--sub-block-size", default=8, help="Of a block drafter."),
+    option("--sub-block-size", default=8, help="The tokens of a block that a diffusion drafter works on at once."),
 )
 keep_top = option("--keep-top", default=0, metavar="N", help="Give policies the drafter's N top probabilities.")
-unmask_threshold = option("--unmask-threshold", default=0.05, help="A block drafter unmasks tokens above it.")
-drafter_model = option("--drafter-model", help="The drafter's name or file, to put in the settings.")
+unmask_threshold = option(
+    "--unmask-threshold", default=0.05, help="A diffusion drafter unmasks the tokens that are likelier than this."
+)
+drafter_model = option(
+    "--drafter-model", help="The drafter's name or file, to write into the settings that are printed."
+)

@@ -9,7 +9,7 @@ from click.core import ParameterSource
 import simlab
 from simlab.cli import options as o
 from simlab.cli.output import say
-from simlab.cli.replay import print_sweep
+from simlab.cli.sweep import print_sweep
 
 
 @click.command()

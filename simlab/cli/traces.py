@@ -1,4 +1,4 @@
-"""record, import, export, info, merge and synth."""
+"""record, import, export, info, merge, synth and select."""
 
 from typing import Any
 
@@ -7,9 +7,13 @@ import click
 import simlab
 from simlab.cli import gguf, options as o
 from simlab.cli.output import print_facts, print_json, say
+from simlab.errors import choose
 
 _out = click.option(
-    "--out", required=True, metavar="TRACE", help="The native file; or the open form, if it ends in .jsonl."
+    "--out",
+    required=True,
+    metavar="TRACE",
+    help="The trace to write: Parquet, or JSON Lines if its name ends in .jsonl.",
 )
 
 
@@ -29,32 +33,51 @@ def _announce(path: object, trace: Any) -> None:
 
 
 @click.command()
-@click.option("--target", metavar="MODEL", help="A Hugging Face name, a folder, or a GGUF file.")
+@click.option("--target", metavar="MODEL", help="The large model: a Hugging Face name, a folder, or a GGUF file.")
 @click.option(
     "--drafter",
     metavar="MODEL",
-    help="Causal, masked, Fast-dLLM v2, a head, or mtp for the target's own. Leave it out for lookup alone.",
+    help="A causal, masked or Fast-dLLM v2 model, a head, or mtp for the target's own. N-gram drafters need none.",
 )
-@click.option("--prompts", metavar="FILE", help="JSON Lines, JSON, CSV, Parquet or text.")
+@click.option("--prompts", metavar="FILE", help=o.PROMPTS_HELP)
 @click.option(
-    "--completions", metavar="FILE", help="Prompts with their outputs, or a trace. Only a head runs the target."
+    "--completions",
+    metavar="FILE",
+    help="Prompts with outputs that you already have, or a trace. The target then runs only for a head.",
 )
-@click.option("--max-new-tokens", type=int, help="By default 256, or as long as the completions.")
-@click.option("--depth", default=32, help="The longest draft that replay is to answer.")
-@click.option("--batch-size", default=16, help="Prompts, or a block drafter's start positions, in a pass.")
+@click.option(
+    "--max-new-tokens",
+    type=int,
+    help="The most tokens for each prompt. By default 256, or as many as the completions have.",
+)
+@click.option(
+    "--depth", default=32, help="The longest draft to record, and so the longest that can be replayed exactly."
+)
+@click.option(
+    "--batch-size", default=16, help="How many prompts, or start positions of a block drafter, go in one pass."
+)
 @o.group(_out, o.loading, o.prompt_reading, o.sampling, o.keep_top, o.blocks)
 @click.option(
     "--unmask-threshold", "unmask_thresholds", multiple=True, default=["0.05"], callback=o.numbers(float),
-    help="Of a block drafter. Several, as in 0.05/0.5, give a trace each.",
+    help="A diffusion drafter unmasks the tokens likelier than this. Several, as in 0.05/0.5, give a trace each.",
 )  # fmt: skip
 @click.option(
     "--tree", "trees", multiple=True, metavar="SHAPE", callback=o.tree_shapes,
     help="Also record this draft tree, as in topk=4,steps=5. Repeatable, and may be a grid.",
 )  # fmt: skip
-@click.option("--shard", metavar="i/n", help="Record every n-th prompt from i, counted from 0.")
+@click.option("--shard", metavar="i/n", help="Record only every n-th prompt, starting from number i, counted from 0.")
 @gguf.server
 def record(**arguments: Any) -> None:
-    """Record a target and a drafter. A killed run resumes. A server's own flags may follow --."""
+    """Record a trace by running a target and a drafter on prompts.
+
+    If a recording is killed, the same command goes on from where it stopped. With GGUF files, flags for llama-server
+    itself may follow --.
+
+    \b
+    Example:
+      simlab record --target openai-community/gpt2 --drafter distilbert/distilgpt2 \\
+        --prompts prompts.txt --out gpt2.parquet
+    """
     arguments = gguf.gathered(arguments)
     if gguf.is_meant(arguments):
         traces = [simlab.record_gguf(progress=True, **gguf.taken_by(simlab.record_gguf, arguments))]
@@ -66,15 +89,30 @@ def record(**arguments: Any) -> None:
 
 @click.command("import")
 @click.argument("paths", nargs=-1, required=True)
-@click.option("--out", required=True, metavar="TRACE|DIR", help="With several runs, each one's name is added to it.")
-@click.option("--run", "--drafter", metavar="TEXT", help="Of several runs or drafters, keep those named like this.")
-@click.option("--baseline", metavar="FILE", help="Spec-Bench's answers with plain decoding.")
+@click.option(
+    "--out",
+    required=True,
+    metavar="TRACE|DIR",
+    help="The trace to write. With several runs, each run's name is added to it.",
+)
+@click.option(
+    "--run", "--drafter", metavar="TEXT", help="Keep only the runs or drafters with this text in their names."
+)
+@click.option("--baseline", metavar="FILE", help="For Spec-Bench: its file of answers with no speculation.")
 @click.option("--method", type=o.METHODS, help="The kind of drafter, where the log does not say.")
 @click.option("--tokenizer", metavar="MODEL", help="Read saved chats, with this model's tokenizer and chat template.")
 @click.option("--chat-template", metavar="FILE", help="A Jinja template for the chats, in place of the model's.")
 @click.option("--keep-good", is_flag=True, help="Leave out damaged records instead of stopping.")
 def import_(out: str, **arguments: Any) -> None:
-    """Turn logs or saved chats, or folders of them, into traces."""
+    """Make traces from logs of every round, or from saved chats.
+
+    PATHS are files or folders, and their format is recognised. For a server's log, which has only totals, use `simlab
+    advise`.
+
+    \b
+    Example:
+      simlab import responses.jsonl --method eagle3 --out eagle3.parquet
+    """
     from simlab.importing.saving import places
 
     for path, trace in places(simlab.import_logs(out=out, **arguments), out).items():
@@ -83,9 +121,16 @@ def import_(out: str, **arguments: Any) -> None:
 
 @click.command()
 @click.argument("trace")
-@click.option("--out", required=True, metavar="FILE.jsonl")
+@click.option(
+    "--out", required=True, metavar="FILE.jsonl", help="The file to write. It is compressed if its name ends in .gz."
+)
 def export(trace: str, out: str) -> None:
-    """Write a trace in the open JSON Lines form."""
+    """Write a trace as JSON Lines, for other programs to read.
+
+    \b
+    Example:
+      simlab export gpt2-distilgpt2 --out trace.jsonl
+    """
     simlab.load_trace(trace).export(out)
     say(f"Wrote {out}.")
 
@@ -94,7 +139,12 @@ def export(trace: str, out: str) -> None:
 @click.argument("trace", required=False)
 @o.as_json
 def info(trace: str | None, as_json: bool) -> None:
-    """Check a trace and describe it, or list the bundled ones."""
+    """Check and describe a trace, or list the bundled traces.
+
+    \b
+    Example:
+      simlab info smollm2-1.7b-135m
+    """
     from simlab import bundled
 
     def shown(value: Any) -> str:
@@ -120,9 +170,14 @@ def info(trace: str | None, as_json: bool) -> None:
 @click.command()
 @click.argument("traces", nargs=-1, required=True)
 @_out
-@click.option("--allow-missing", is_flag=True, help="Join the shards that there are.")
+@click.option("--allow-missing", is_flag=True, help="Join the shards that are given, even if some are missing.")
 def merge(out: str, **arguments: Any) -> None:
-    """Join the shards of a recording."""
+    """Join the parts that `record --shard` wrote into one trace.
+
+    \b
+    Example:
+      simlab merge shard-0.parquet shard-1.parquet --out whole.parquet
+    """
     trace = simlab.merge_traces(**arguments)
     trace.save(out)
     _announce(out, trace)
@@ -130,15 +185,54 @@ def merge(out: str, **arguments: Any) -> None:
 
 @click.command()
 @click.option("--acceptance", type=float, required=True, help="The share of positions at which the drafter is right.")
-@click.option("--burstiness", default=0.0, help="The correlation between neighbouring positions.")
+@click.option(
+    "--burstiness", default=0.0, help="How much right guesses cluster: the correlation between neighbouring positions."
+)
 @click.option("--informative", default=1.0, help="The share of confidences that tell right from wrong.")
-@click.option("--requests", default=100)
-@click.option("--tokens", default=256, help="Of each request.")
-@click.option("--depth", default=20)
-@click.option("--seed", default=0)
+@click.option("--requests", default=100, help="How many requests to draw.")
+@click.option("--tokens", default=256, help="The output tokens of each request.")
+@click.option("--depth", default=20, help="The longest draft that the trace can answer exactly.")
+@click.option("--seed", default=0, help="The seed for the random draws.")
 @_out
 def synth(out: str, **arguments: Any) -> None:
-    """Draw a synthetic trace from a model of acceptance."""
+    """Make up a trace with an acceptance that you choose.
+
+    It needs no model. Results from it are labelled as estimated.
+
+    \b
+    Example:
+      simlab synth --acceptance 0.7 --out made-up.parquet
+    """
     trace = simlab.synthetic_trace(**arguments)
     trace.save(out)
     _announce(out, trace)
+
+
+@click.command()
+@click.argument("trace")
+@click.option("--group", "groups", multiple=True, metavar="NAME", help="Keep this group's requests. Repeatable.")
+@click.option("--share", type=float, help="Keep this share of the prompts, drawn at random.")
+@click.option("--rest", is_flag=True, help="Keep the prompts that --share leaves, under the same seed.")
+@click.option("--seed", default=0, help="The seed for the random draws.")
+@_out
+def select(trace: str, groups: tuple[str, ...], share: float | None, rest: bool, seed: int, out: str) -> None:
+    """Copy some of a trace's requests into a new trace.
+
+    Use it to keep one group of requests, or to fit a policy on some prompts and test it on the rest.
+
+    \b
+    Example:
+      simlab select smollm2-1.7b-135m --share 0.5 --out train.parquet
+    """
+    if share is None and (rest or not groups):
+        raise click.UsageError("Give --share." if rest else "Give --group or --share.")
+    part = simlab.load_trace(trace)
+    if groups:
+        known = simlab.trace_info(part)["groups"]
+        for name in groups:
+            choose("group", name, known)
+        part = part.select(lambda request: request["group"] in groups)
+    if share is not None:
+        part = part.split(share, seed)[rest]
+    part.save(out)
+    say(f"Wrote {out}: {len(part):,} requests.")

@@ -26,18 +26,32 @@ def _label(row: dict[str, Any]) -> str:
 
 
 @click.command()
-@click.option("--target", required=True, metavar="FILE.gguf")
-@click.option("--drafter", metavar="FILE.gguf", help="A draft model, a head, or mtp. N-grams are always tried.")
-@click.option("--prompts", metavar="FILE", help="Like your own work. By default, simlab's own.")
-@click.option("--out", required=True, metavar="DIR", help="For the trace, the profile and the report.")
-@click.option("--minutes", default=20.0, help="The most to spend. Fewer prompts and repeats are used to keep to it.")
-@click.option("--max-new-tokens", default=128)
-@click.option("--depth", default=16, help="The draft model's longest draft.")
-@click.option("--repeats", default=3, help="Of each timing.")
-@click.option("--method", type=o.METHODS, help="The kind of drafter, if its file misleads.")
+@click.option("--target", required=True, metavar="FILE.gguf", help="The model to speed up.")
+@click.option(
+    "--drafter",
+    metavar="FILE.gguf",
+    help="A draft model, a head, or mtp for the target's own head. N-gram drafters are always tried.",
+)
+@click.option(
+    "--prompts", metavar="FILE", help="Prompts like those that you will send. By default simlab uses its own."
+)
+@click.option("--out", required=True, metavar="DIR", help="The folder for the trace, the profile and the report.")
+@click.option("--minutes", default=20.0, help="The time limit. Fewer prompts and repeats are used to keep to it.")
+@click.option("--max-new-tokens", default=128, help="The most tokens to generate for each prompt.")
+@click.option("--depth", default=16, help="The longest draft to try with the draft model.")
+@click.option("--repeats", default=3, help="How many times each setting is timed.")
+@click.option("--method", type=o.METHODS, help="The kind of drafter, if simlab does not recognise it from its file.")
 @o.group(gguf.server, o.prompt_reading, o.target_sampling, o.as_json)
 def tune(as_json: bool, **arguments: Any) -> None:
-    """Find and time llama.cpp's fastest flags for GGUF files. The server's own flags may follow --."""
+    """Find and time llama.cpp's fastest flags for your GGUF files.
+
+    This starts llama-server, records the models, replays many settings, and times the best of them on other prompts.
+    Flags for llama-server itself may follow --.
+
+    \b
+    Example:
+      simlab tune --target big.gguf --drafter small.gguf --out tuned -ngl 99
+    """
     result = simlab.tune(progress=True, **gguf.gathered(arguments))
     if as_json:
         print_json(result.to_dict())

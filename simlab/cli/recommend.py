@@ -1,4 +1,4 @@
-"""recommend and estimate."""
+"""recommend."""
 
 from typing import Any
 
@@ -8,8 +8,6 @@ import simlab
 from simlab.cli import options as o
 from simlab.cli.output import print_json, print_table, say
 
-_BY_LENGTH = {"k": ("k", "d"), "tokens_per_round": ("tokens a round", ".2f"), "round_ms": ("round ms", ".1f")}
-_BY_LENGTH |= {"speedup": ("speedup (estimated)", ".2f")}
 _BY_LOAD = {
     "concurrency": ("concurrency", "d"),
     "rate": ("rate", ".4g"),
@@ -23,14 +21,23 @@ _BY_LOAD = {
 
 @click.command()
 @click.argument("trace")
-@click.option("--engine", required=True, type=o.ENGINES)
+@click.option("--engine", required=True, type=o.ENGINES, help="The engine that is to run the setting.")
 @o.group(o.one_profile, o.drafter, o.drafter_model, o.batch_sizes, o.loads, o.pricing, o.as_json)
 @click.option("--method", type=o.METHODS, help="The kind of drafter, where the trace does not say.")
 @click.option(
-    "--sklearn/--no-sklearn", default=None, help="Whether transformers will find scikit-learn. By default, as here."
+    "--sklearn/--no-sklearn",
+    default=None,
+    help="Whether transformers will find scikit-learn, which changes its rule. By default, as on this machine.",
 )
 def recommend(as_json: bool, **arguments: Any) -> None:
-    """Find the best setting that an engine can run."""
+    """Find the best setting for an engine, and print its flags.
+
+    Only settings that the engine can run are tried. If none beats plain decoding, the answer says so.
+
+    \b
+    Example:
+      simlab recommend smollm2-1.7b-135m --hardware cpu-llamacpp-smollm2-1.7b --engine llamacpp
+    """
     result = simlab.recommend(**arguments)
     if as_json:
         print_json(result.to_dict())
@@ -59,22 +66,3 @@ def recommend(as_json: bool, **arguments: Any) -> None:
         print_table(rows, {key: column for key, column in _BY_LOAD.items() if key in rows[0]})
     if result.schedule_settings:
         say(f"\nA length for each batch size (the speedups do not hold for it):\n{result.schedule_settings}")
-
-
-@click.command()
-@click.option(
-    "--acceptance", "--alpha", type=float, required=True, help="The chance that a token is right, given those before."
-)
-@click.option("--max-k", default=16)
-@o.group(o.one_profile, o.batch_size, o.as_json)
-def estimate(as_json: bool, **arguments: Any) -> None:
-    """Model the speedup from an acceptance probability alone."""
-    table = simlab.estimate(**arguments)
-    rows = table.to_dict("records")
-    top = max(rows, key=lambda row: row["speedup"])
-    best_k = top["k"] if top["speedup"] > 1 else 0
-    if as_json:
-        print_json({"fidelity": "estimated", "best_k": best_k, "predictions": rows, "notes": table.attrs["notes"]})
-        return
-    print_table(rows, _BY_LENGTH)
-    say(f"\nBest in this model: k={best_k}, at {top['speedup']:.2f}x." if best_k else "\nIn this model no length pays.")

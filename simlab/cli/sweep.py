@@ -1,0 +1,146 @@
+"""sweep."""
+
+from typing import Any
+
+import click
+
+import simlab
+from simlab.cli import options as o
+from simlab.cli.output import print_json, print_table, say, speedup_text
+
+_MOST_ROWS = 40  # of one trace and profile; beyond that, each family's best stands for it
+_COLUMNS = {
+    "policy": ("policy", ""),
+    "shown": ("speedup", ""),
+    "acceptance_rate": ("accept\nrate", ".0%"),
+    "drafts": ("drafted\nmean/max", ">"),
+    "accepts": ("accepted\nmean/max", ">"),
+    "passes_per_round": ("passes\n/round", ".2f"),
+    "drafter_share": ("drafter\ntime", ".0%"),
+    "ms_per_token": ("ms\n/token", ".2f"),
+}
+_OPTIONAL = {"sequential_speedup": ("one\ndevice", ".2f"), "win_over_ar": ("over\nbest AR", ".2f")}
+_MOST_DRAFTERS = 4  # that each get a table of their own
+
+
+def _print_rows(rows: Any) -> None:
+    records = [
+        row
+        | {"shown": speedup_text(row), "drafts": f"{row['mean_drafted']:.1f}/{row['longest_drafted']}"}
+        | {"accepts": f"{row['mean_accepted']:.1f}/{row['longest_accepted']}"}
+        for row in rows.to_dict("records")
+    ]
+    print_table(records, _COLUMNS | {key: column for key, column in _OPTIONAL.items() if key in rows})
+
+
+def _print_drafters(leaders: Any) -> None:
+    ranked = leaders.sort_values("speedup", ascending=False, kind="stable")
+    ranked = ranked[(ranked["role"] != "bound") | (ranked["role"] == "bound").all()].drop_duplicates("drafter")
+    records = [row | {"shown": speedup_text(row)} for row in ranked.head(_MOST_ROWS).to_dict("records")]
+    kept = {key: _COLUMNS[key] for key in ("policy", "shown", "acceptance_rate")}
+    print_table(records, {"drafter": ("drafter", "")} | kept | {"tokens_per_round": ("tokens\n/round", ".2f")})
+    if len(ranked) > _MOST_ROWS:
+        say(f"These are the fastest of {len(ranked):,} drafters. --out writes them all.")
+
+
+def print_sweep(table: Any) -> None:
+    from simlab.sweeps.results import CASE
+
+    def title(row: Any) -> str:
+        batch = f", batch {row['batch_size']}" if table["batch_size"].max() > 1 else ""
+        return f"{row['trace']} on {row['hardware']}{batch}" + f", {row.get('drafter')}" * (
+            compares and "drafter" in row
+        )
+
+    leaders, compares = simlab.best(table, "family"), "drafter_family" in table
+    has_many = compares and table["drafter"].nunique() > _MOST_DRAFTERS
+    if len(table[CASE].drop_duplicates()) <= 12 and not has_many:
+        for _, rows in table.groupby(CASE, sort=False):
+            few = len(rows) <= _MOST_ROWS
+            say(title(rows.iloc[0]) + ("" if few else f": the best of each family, among {len(rows):,} settings"))
+            _print_rows(rows if few else leaders[leaders.index.isin(rows.index)])
+            say()
+    if table["batch_size"].nunique() > 1:
+        for row in simlab.break_even(table).itertuples():
+            never = f"still pays at batch {table['batch_size'].max()}"
+            ending = f"stops paying at batch {row.stops_paying_at:.0f}" if row.stops_paying_at > 0 else never
+            say(f"{row.trace} on {row.hardware}{f', {row.drafter}' * compares}: speculation {ending}.")
+    for _, rows in leaders.groupby(CASE[:-1], sort=False) if compares else ():
+        say(title(rows.iloc[0].drop("drafter")) + ": each drafter under its best policy")
+        _print_drafters(rows)
+        say()
+    if has_many or (compares and table["role"].nunique() == 1):
+        return
+    cases = simlab.best(leaders).groupby(CASE, sort=False)
+    for _, rows in cases:
+        best, several = {row["role"]: row for row in rows.to_dict("records")}, len(cases) > 1
+        if several:
+            say(title(rows.iloc[0]))
+        for role in (role for role in ("static", "dynamic", "tree") if role in best):
+            row, words = best[role], ""
+            if role != "static" and "static" in best:
+                words += f", {row['speedup'] / best['static']['speedup'] - 1:+.1%} against the best static"
+            if row.get("win_over_ar", 0) > 0:
+                words += f", {row['win_over_ar']:.2f} times the best AR drafter"
+            slower = ", slower than plain decoding" * (row["speedup"] < 1)
+            say(f"{'  ' * several}Best {role}: {row['policy']} at {speedup_text(row)}{words}{slower}")
+
+
+@click.command()
+@click.argument("traces", nargs=-1, required=True)
+@click.option(
+    "--policy",
+    multiple=True,
+    metavar="GRID",
+    help="The settings to try, such as static:k=1..16. Repeatable. By default all the usual ones are tried.",
+)
+@click.option(
+    "--drafter",
+    multiple=True,
+    metavar="GRID",
+    help="The drafters to try, such as ngram-simple:n=2..6. The trace's own is called recorded. Repeatable.",
+)
+@o.group(o.profiles, o.schedule, o.batch_sizes, o.pricing, o.interpreted, o.as_json)
+@click.option(
+    "--verify-token-ms",
+    type=float,
+    help="Suppose that each further token adds this much to the target's pass, on average.",
+)
+@click.option("--overhead-ms", type=float, help="Suppose that each round has this overhead, in place of the profile's.")
+@click.option("--group", metavar="NAME", help="Replay only the requests of this group.")
+@click.option(
+    "--case",
+    type=int,
+    metavar="N",
+    help="Start from case N of the report whose manifest.json is given. This may run its policy and drafter files.",
+)
+@click.option("--out", metavar="FILE.csv", help="Write a row for every setting.")
+@click.option("--plot", metavar="FILE", help="Draw speedup against each parameter, as PNG, PDF or SVG.")
+@click.option("--skip-unanswerable", is_flag=True, help="Leave out settings that a trace cannot answer.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
+def sweep(
+    policy: tuple[str, ...], case: int | None, out: str | None, plot: str | None, as_json: bool, **arguments: Any
+) -> None:
+    """Predict the speedups of many settings, and rank them.
+
+    A grid gives a parameter a range (1..16), a range with a step (0.1..0.9..0.1), or a list (10/20/60).
+
+    \b
+    Example:
+      simlab sweep smollm2-1.7b-135m --policy static:k=1..8 --hardware cpu-llamacpp-smollm2-1.7b
+    """
+    if case is None:
+        table = simlab.sweep(policies=policy or None, progress=True, **arguments)
+    else:
+        manifest, *others = arguments.pop("traces")
+        if others:
+            raise click.UsageError("With --case, give one report's manifest.json, and no trace.")
+        table = simlab.sweep_case(manifest, case, policy or None, progress=True, **o.given(arguments))
+    if out:
+        simlab.write_csv(table, out)
+    if as_json:
+        print_json({"rows": table.to_dict("records"), "notes": table.attrs["notes"]})
+    else:
+        print_sweep(table)
+    if plot:
+        simlab.plots.save(simlab.plots.sweep_figure(table), plot)
