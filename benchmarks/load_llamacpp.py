@@ -2,12 +2,15 @@
 
     python benchmarks/load_llamacpp.py LLAMACPP_BIN GGUF_DIR [--minutes 10]
 
-It records a few prompts, times the server's steps at each batch size on other prompts, and predicts. Only then does it
-send the same requests at the same times to the server. The two settings take turns, and each repeat starts them afresh.
+A machine's speed drifts, and a queue magnifies that. So the work goes in short turns. Each turn times a few steps at each
+batch size, on prompts that are kept for the profile, and then sends a new draw of requests at each rate. The prediction
+is of those same requests and arrivals, on a profile of all the turns. No time of the predicted requests goes into it.
 """
 
 import argparse
+import contextlib
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,6 +28,7 @@ from simlab.progress import while_time_allows
 SLOTS = 4
 BUSY_SHARES = (0.35, 0.7)  # the two rates, as shares of the slower setting's predicted capacity
 LONGEST_PROMPT_CHARS = 160  # a long prefill would leave no time for decoding
+PROFILED_TOKENS = 12
 LOAD = {"max_batch": SLOTS, "verification": "ragged"}  # llama.cpp pads no draft
 
 
@@ -33,46 +37,36 @@ def warmed(server: Server, prompt: list[int]) -> None:
         list(pool.map(lambda _: server.complete(prompt[-4:], 4, ignore_eos=True), range(SLOTS)))
 
 
-def step_times(server: Server, prompt: list[int], k: int, tokens: int) -> dict[int, list[float]]:
-    """By batch size. Copies of one request stay in step, so every whole round is at that size."""
+def time_steps(server: Server, prompt: list[int], k: int) -> dict:
+    """Samples of a step's time by batch size, and under "first" of a lone first token's.
+
+    Copies of one request stay in step, so every whole round is at that size.
+    """
 
     def one(_: int) -> list[float]:
-        rounds = rounds_in(server.stream(prompt, tokens, ignore_eos=True, cache_prompt=True))
+        rounds = rounds_in(server.stream(prompt, PROFILED_TOKENS, ignore_eos=True, cache_prompt=True))
         return [found.ms for found in rounds if found.drafted == k]
 
+    samples = {"first": [1000 * seconds(lambda: server.complete(prompt, 1)) for _ in range(2)]}
     with ThreadPoolExecutor(SLOTS) as pool:
-        return {size: [ms for own in pool.map(one, range(size)) for ms in own] for size in range(SLOTS, 0, -1)}
+        for size in range(SLOTS, 0, -1):
+            samples[size] = [ms for own in pool.map(one, range(size)) for ms in own]
+    return samples
 
 
-def measure_profile(models: Models, texts: list[str], k: int, tokens: int, passes: int) -> simlab.Profile:
-    """Each step's time is the median of all its samples, and prefill is what a lone first token takes beyond a step."""
-    starts = {"plain": (models.serve, 0), "drafting": (lambda: models.serve(models.settings_at(k)), k)}
-    starts["drafter"] = (models.serve_drafter, 0)
-    steps, firsts, prompts = {name: [] for name in starts}, {name: [] for name in starts}, []
-    for turn in range(passes):
-        for name, (start, own_k) in starts.items():
-            with start() as server:
-                if not prompts:
-                    tokenizer = ServerTokenizer(server, models.target)
-                    chats = ([{"role": "user", "content": text}] for text in texts)
-                    prompts = [tokenizer.encode(tokenizer.apply_chat_template(chat, False, True)) for chat in chats]
-                warmed(server, prompts[0])
-                firsts[name] += [1000 * seconds(lambda own=own: server.complete(own, 1)) for own in prompts]
-                steps[name].append(step_times(server, prompts[turn % len(prompts)], own_k, tokens))
-    step_ms = {
-        name: {size: float(np.median([ms for part in parts for ms in part[size]])) for size in parts[0]}
-        for name, parts in steps.items()
-    }
+def profile_of(turns: list[dict], k: int, average=np.mean) -> simlab.Profile:
+    """A latency adds steps up, slow ones too, so it needs their mean. Prefill is a first token's time beyond a step."""
+
+    def ms(name: str, key: int | str) -> float:
+        return float(average([sample for turn in turns for sample in turn[name][key]]))
+
     levels = {}
     for size in range(1, SLOTS + 1):
-        plain_ms, draft_ms = step_ms["plain"][size], step_ms["drafter"][size]
-        verify_ms = max(step_ms["drafting"][size] - k * draft_ms, plain_ms)
+        plain_ms, draft_ms = ms("plain", size), ms("drafter", size)
+        verify_ms = max(ms("drafting", size) - k * draft_ms, plain_ms)
         levels[size] = {"target_ms": plain_ms, "draft_ms": draft_ms, "verify_ms": {k + 1: verify_ms}}
-    sizes = np.tile([len(prompt) for prompt in prompts], passes)
-    plain_ms, both_ms = (
-        max(float(np.median((np.array(firsts[name]) - step_ms["plain"][1]) / sizes)), 0.0)
-        for name in ("plain", "drafting")
-    )
+    tokens = np.mean([turn["prompt_tokens"] for turn in turns])
+    plain_ms, both_ms = (max(ms(name, "first") - ms("plain", 1), 0.0) / tokens for name in ("plain", "drafting"))
     prefill = {"prefill_token_ms": plain_ms, "draft_prefill_token_ms": max(both_ms - plain_ms, 0.0)}
     return simlab.Profile(**levels.pop(1), **prefill, batch=levels, basis="measured", engine="llamacpp")
 
@@ -91,67 +85,81 @@ def mean_latency_ms(server: Server, plan: pd.DataFrame, prompts: dict[str, list[
         return float(np.mean(list(pool.map(send, plan.itertuples()))))
 
 
+def print_errors(trace: simlab.Trace, measured: dict, turns: list[dict], k: int) -> None:
+    """`measured` has, for each rate and policy, each run's options and its mean latency."""
+
+    def predicted_ms(profile: simlab.Profile, key: tuple) -> np.ndarray:
+        runs = (simlab.load(trace, key[1], profile, **options) for options, _ in measured[key])
+        return np.array([run.summary["mean_latency_ms"] for run in runs])
+
+    def errors(profile: simlab.Profile) -> np.ndarray:
+        return np.array([predicted_ms(profile, key).mean() / real_ms[key].mean() - 1 for key in measured])
+
+    real_ms, whole = {key: np.array([ms for _, ms in runs]) for key, runs in measured.items()}, profile_of(turns, k)
+    print("| Requests a second | Policy | Requests | Predicted | Measured | Error | Noise |\n" + "|---" * 7 + "|")
+    for key, error in zip(measured, errors(whole)):
+        own_ms, requests = predicted_ms(whole, key), sum(options["requests"] for options, _ in measured[key])
+        ratios = real_ms[key] / own_ms
+        print(
+            f"| {key[0]:.2f} | `{key[1]}` | {requests} | {own_ms.mean():,.0f} ms | {real_ms[key].mean():,.0f} ms | "
+            f"{error:+.1%} | {ratios.std(ddof=1) / ratios.mean() / len(ratios) ** 0.5:.1%} |"
+        )
+    alone = np.array([errors(profile_of([turn], k)) for turn in turns])
+    print(
+        f"\nThe error in mean latency is {np.abs(errors(whole)).mean():.1%} on average. The noise is the standard error "
+        f"of {len(turns) - 1} runs.\nWith the medians of the steps, the errors are "
+        f"{', '.join(f'{error:+.1%}' for error in errors(profile_of(turns, k, np.median)))}.\nWith a profile of one turn "
+        f"alone, the error is {np.abs(alone).mean():.1%} on average, and {np.abs(alone).mean(axis=1).max():.1%} for the "
+        f"worst turn.\n{whole.model_dump(exclude_defaults=True)}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llamacpp")
     parser.add_argument("gguf", type=Path)
-    parser.add_argument("--target", default="1.7B")
-    parser.add_argument("--threads", default=2, type=int)
+    parser.add_argument("--target", default="360M")
+    parser.add_argument("--server-flags", default="-t 2 -c 1024 --kv-unified")
     parser.add_argument("--k", default=3, type=int)
     parser.add_argument("--prompts", default=6, type=int)
     parser.add_argument("--tokens", default=32, type=int)
-    parser.add_argument("--repeats", default=3, type=int)
-    parser.add_argument("--minutes", default=10, type=float, help="In all. The runs are sized to fit.")
-    given, began = parser.parse_args(), time.monotonic()
-    end_s, files = began + 60 * given.minutes, [smollm2(size, given.gguf) for size in (given.target, "135M")]
-    flags = f"-t {given.threads} -c 1024"
+    parser.add_argument("--requests", default=6, type=int, help="In each run.")
+    parser.add_argument("--minutes", default=12, type=float, help="In all. There are as many turns as fit.")
+    given = parser.parse_args()
+    end_s, files = time.monotonic() + 60 * given.minutes, [smollm2(size, given.gguf) for size in (given.target, "135M")]
     texts = [str(p.content) for p in simlab.read_prompts(PROMPTS) if len(str(p.content)) <= LONGEST_PROMPT_CHARS]
-    recording = {"llamacpp": given.llamacpp, "server_flags": flags, "max_new_tokens": given.tokens, "depth": given.k}
-    trace = simlab.record_gguf(*files, texts[: given.prompts], **recording)
+    recording = {"llamacpp": given.llamacpp, "server_flags": given.server_flags, "max_new_tokens": given.tokens}
+    trace = simlab.record_gguf(*files, texts[: given.prompts], depth=given.k, **recording)
     prompts = {request["id"]: request["prompt"] for request in trace.requests()}
-    models = Models(*files, given.llamacpp, f"{flags} -np {SLOTS}")
-    profile = measure_profile(models, texts[-2:], given.k, min(given.tokens, 16), min(given.repeats, 2))
-    print(f"Recorded and profiled in {time.monotonic() - began:.0f} s: {profile.model_dump(exclude_defaults=True)}")
+    models = Models(*files, given.llamacpp, f"{given.server_flags} -np {SLOTS}")
+    policies = {"plain": "static:k=0", "drafting": f"static:k={given.k}"}
+    starts = {"plain": models.serve(), "drafting": models.serve(models.settings_at(given.k))}
+    turns, rates, measured = [], [], defaultdict(list)
 
-    settings = {"static:k=0": "", f"static:k={given.k}": models.settings_at(given.k)}
-    capacity = simlab.sweep_load(trace, list(settings), profile, rate=0.01, seeds=1, **LOAD)["capacity_req_s"].min()
-    run_s = 0.85 * (end_s - time.monotonic()) / (given.repeats * len(settings) * len(BUSY_SHARES))
-    plans = {}
-    for seed, rate in enumerate(share * capacity for share in BUSY_SHARES):
-        for count in range(max(round(2 * rate * run_s), 2), 1, -1):  # as many as should end in time
-            load = {"rate": rate, "requests": count, "seeds": 1, "seed": seed, **LOAD}
-            found = {policy: simlab.load(trace, policy, profile, **load) for policy in settings}
-            if np.mean([own.summary["duration_s"] for own in found.values()]) <= run_s:
-                break
-        plans |= {(rate, policy): own for policy, own in found.items()}
-
-    measured = {key: [] for key in plans}
-    for turn in while_time_allows(given.repeats, end_s):
-        for policy in list(settings)[:: -1 if turn % 2 else 1]:
-            with models.serve(settings[policy]) as server:
-                warmed(server, next(iter(prompts.values())))
-                for key in (key for key in plans if key[1] == policy):
-                    measured[key].append(mean_latency_ms(server, plans[key].requests, prompts))
+    with contextlib.ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(own) for name, own in (starts | {"drafter": models.serve_drafter()}).items()
+        }
+        tokenizer = ServerTokenizer(servers["plain"], models.target)
+        chats = ([{"role": "user", "content": text}] for text in texts[-2:])
+        kept = [tokenizer.encode(tokenizer.apply_chat_template(chat, False, True)) for chat in chats]
+        for server in servers.values():
+            warmed(server, kept[0])
+        for turn in while_time_allows(1000, end_s):
+            prompt = kept[turn % len(kept)]
+            turns.append({"prompt_tokens": len(prompt)})
+            for name in list(servers)[:: -1 if turn % 2 else 1]:
+                turns[-1][name] = time_steps(servers[name], prompt, given.k * (name == "drafting"))
+                for place, rate in enumerate(rates if name in policies else ()):
+                    options = {"rate": rate, "requests": given.requests, "seeds": 1, "seed": 2 * turn + place, **LOAD}
+                    plan = simlab.load(trace, policies[name], profile_of(turns[:1], given.k), **options).requests
+                    measured[rate, policies[name]].append((options, mean_latency_ms(servers[name], plan, prompts)))
+            if not rates:  # the first turn only sets them
+                table = simlab.sweep_load(trace, list(policies.values()), profile_of(turns, given.k), rate=0.01, **LOAD)
+                rates = [share * table["capacity_req_s"].min() for share in BUSY_SHARES]
 
     print(f"\nllama.cpp {models.build.version}: {models.command(models.settings_at(given.k))}\n")
-    print(
-        "| Requests a second | Policy | Requests | Mean batch | Predicted | Measured | Error | Noise |\n"
-        + "|---" * 8
-        + "|"
-    )
-    errors = []
-    for (rate, policy), times in measured.items():
-        row, real_ms = plans[rate, policy].summary, np.mean(times)
-        errors.append(row["mean_latency_ms"] / real_ms - 1)
-        noise = f"{np.std(times, ddof=1) / real_ms:.1%}" if len(times) > 1 else "-"
-        print(
-            f"| {rate:.2f} | `{policy}` | {row['requests']} | {row['mean_batch_size']:.1f} | "
-            f"{row['mean_latency_ms']:,.0f} ms | {real_ms:,.0f} ms | {errors[-1]:+.1%} | {noise} |"
-        )
-    print(
-        f"\nThe error in mean latency is {np.mean(np.abs(errors)):.1%} on average, and {np.max(np.abs(errors)):.1%} at "
-        f"worst. The noise is the standard deviation of {len(times)} repeats. It took {time.monotonic() - began:.0f} s."
-    )
+    print_errors(trace, dict(sorted(measured.items())), turns, given.k)
 
 
 if __name__ == "__main__":
