@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import serving_reference as plain
 from conftest import LIVE
+from load_cases import A100, PREFILL, SERVER, times_of
 from reference import random_profile, random_requests, random_trace, shallower
 
 import simlab
@@ -11,19 +12,6 @@ from simlab.policies import Tree
 from simlab.serving import sample
 from simlab.traces import encode
 
-A100 = "a100-vllm-llama3.1-8b-eagle3"
-PREFILL = {"prefill_ms": 3.0, "prefill_token_ms": 0.7, "draft_prefill_token_ms": 0.1}
-SERVER = simlab.Profile(
-    draft_ms=1.0,
-    target_ms=10.0,
-    verify_ms={2: 10.5, 8: 16.0},
-    round_overhead_ms=0.4,
-    context_tokens=10.0,
-    verify_context_ms=0.02,
-    draft_context_ms=0.001,
-    batch={4: {"draft_ms": 1.2, "target_ms": 12.0, "verify_ms": {2: 15.0, 4: 24.0}}},
-    **PREFILL,
-)
 ONE_OF_EACH = [
     (LIVE, "static:k=4", {}),
     (LIVE, "static:k=0", {}),
@@ -39,10 +27,6 @@ ONE_OF_EACH = [
     ("smollm2-135m-eagle3", "static:k=3", {}),
     ("smollm2-135m-eagle3", "tree", {}),
 ]
-
-
-def times_of(result):
-    return result.requests[["ttft_ms", "latency_ms"]].to_numpy()
 
 
 @pytest.mark.parametrize(("trace", "policy", "options"), ONE_OF_EACH, ids=lambda value: str(value)[-24:])
@@ -247,3 +231,9 @@ def test_a_schedule_is_not_passed_off_as_free_nor_its_k_0_as_plain(live):  # vll
     result = simlab.load(live, "vllm-schedule:sizes=4;512,lengths=2;0", A100, concurrency=8)
     assert result.speedup < 1 and any("do not hold for the schedule" in note for note in result.notes)
     assert any("do not hold for the schedule" in note for note in simlab.replay(live, "vllm-schedule", A100).notes)
+
+
+def test_the_pricing_label_is_that_of_the_batch(live):
+    """This profile has a verify curve for batches alone."""
+    labels = [simlab.load(live, "static:k=2", A100, concurrency=size, requests=8).summary["pricing"] for size in (1, 8)]
+    assert labels == ["flat", "curve"]

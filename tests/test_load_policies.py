@@ -5,10 +5,11 @@ import time
 import numpy as np
 import pytest
 from conftest import LIVE
+from load_cases import SERVER, times_of
 from reference import random_trace
-from test_load import SERVER, times_of
 
 import simlab
+from simlab.policies.sorting import sorted_chances
 
 LOAD = {"concurrency": 5, "requests": 30, "seeds": 1}
 
@@ -144,3 +145,11 @@ def test_what_cannot_run_is_refused_with_the_reason(trace, policy, options, mess
 def test_a_shared_budget_runs_only_under_load(live):
     with pytest.raises(simlab.Unanswerable, match="only `simlab load` runs"):
         simlab.replay(live, "vllm-adaptive", SERVER, batch_size=4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_sort_of_chances_equals_numpys(seed):
+    rng = np.random.default_rng(seed)
+    values = rng.random(rng.integers(0, 300)) ** rng.choice([0.01, 1, 50])  # crowded at either end, or spread
+    values = np.concatenate([values.round(rng.choice([1, 12])), rng.choice([0.0, 1.0, -0.5, 2.0], seed % 5)])
+    assert sorted_chances(values).tolist() == np.sort(values).tolist()

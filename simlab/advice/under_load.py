@@ -16,14 +16,14 @@ from simlab.options import Options
 from simlab.policies import Setting
 from simlab.policies.traits import fixed_length
 from simlab.policies.vllm_schedule import VllmSchedule
-from simlab.serving.metrics import speedup_range
+from simlab.serving.metrics import speedup_range, spread
 from simlab.serving.simulator import PLAIN, Simulator
 from simlab.serving.sweep import load_column, swept, usual_concurrencies
 from simlab.serving.traffic import Traffic
 from simlab.traces import Trace
 
 _SCHEDULE_SEEDS = 2
-_RESAMPLES, _T_95 = 20, 2.09  # with Student's t for so many
+_RESAMPLES = 20
 
 
 class Trial(NamedTuple):
@@ -98,7 +98,7 @@ def _doubt(trial: Trial, chosen: str, loads: list[Traffic]) -> float:
         runs = trial.simulator.runs(trial.settings[chosen], replace(load, seeds=_RESAMPLES, resamples=True))
         pairs = zip(runs.own, runs.plain)
         logs.append(np.log([speedup_range([own], [plain], bool(load.concurrency))[0] for own, plain in pairs]))
-    return float(np.exp(_T_95 * np.mean(logs, axis=0).std(ddof=1)))
+    return float(np.exp(spread(np.mean(logs, axis=0))))
 
 
 def _notes_on(trial: Trial, chosen: str, loads: list[Traffic]) -> list[str]:

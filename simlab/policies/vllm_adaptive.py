@@ -6,6 +6,7 @@ import numpy as np
 from simlab.compiling import jitable
 from simlab.policies.base import Batch, Draft, Policy
 from simlab.policies.fields import memory, param
+from simlab.policies.sorting import sorted_chances
 
 _DEPTHS = 64
 _REFIT_STEPS, _DAMPING, _RIDGE, _MOST_LOG_ODDS = 100, 50.0, 1e-3, 40.0
@@ -99,7 +100,7 @@ class VllmAdaptive(Policy):
             if not self.steps % _REFIT_STEPS:
                 _refit(self)
         # The budget is set before this step's confidences have left the GPU, and so by those of the last drafts.
-        stale = np.sort(_survivals(self, batch.last_confidence, batch.lengths))
+        stale = sorted_chances(_survivals(self, batch.last_confidence, batch.lengths))
         tokens, budget = float(len(batch.lengths)), 0
         best = tokens / batch.step_ms[0]
         for count in range(1, len(stale) + 1):
@@ -111,7 +112,7 @@ class VllmAdaptive(Policy):
         lengths = np.zeros_like(batch.lengths)
         if budget:
             survivals = _survivals(self, batch.confidence, batch.lengths)
-            bar, first = np.sort(survivals)[-budget], 0
+            bar, first = sorted_chances(survivals)[-budget], 0
             ties = budget - (survivals > bar).sum()
             for row in range(len(lengths)):
                 for at in range(first, first + batch.lengths[row]):

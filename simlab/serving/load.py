@@ -60,7 +60,7 @@ def row_of(
         "policy": setting.spec,
         "role": role_of(setting),
         "hardware": profile.name,
-        "pricing": profile.pricing,
+        "pricing": profile.at_batch(traffic.slots, [2]).pricing,
         "drafter": job.drafter.spec,
         "fidelity": "estimated" if job.is_modelled(setting) else "bounded" if bounded else "exact",
         "concurrency": traffic.concurrency,

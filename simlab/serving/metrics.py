@@ -47,12 +47,16 @@ def measured(server: Server) -> Run:
     return Run(figures, counts, batch_ms)
 
 
-def _margin(values: np.ndarray) -> float:
-    """Half the width of a 95% interval of their mean, by Student's t. One value gives none."""
+def spread(values: np.ndarray) -> float:
+    """Half the width of the range that holds 95% of such values, by Student's t. One value gives none."""
     from scipy.special import stdtrit
 
-    count = len(values)
-    return float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / np.sqrt(count)) if count > 1 else np.nan
+    return float(stdtrit(len(values) - 1, 0.975) * values.std(ddof=1)) if len(values) > 1 else np.nan
+
+
+def _margin(values: np.ndarray) -> float:
+    """Half the width of a 95% interval of their mean."""
+    return spread(values) / len(values) ** 0.5
 
 
 def _each(runs: list[Run], name: str) -> np.ndarray:
