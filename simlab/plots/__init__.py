@@ -4,16 +4,17 @@ from simlab.plots.acceptance import by_position, calibration, easy_raster, easy_
 from simlab.plots.advice import advised
 from simlab.plots.drafters import by_drafter, by_drafter_option
 from simlab.plots.load import by_load, load_curves
+from simlab.plots.measured import measured_figure, validation
 from simlab.plots.methods import by_case, methods
 from simlab.plots.requests import along_request, by_round, wins
 from simlab.plots.speedup import by_batch_size, by_length, by_nodes, by_parameter, heat_map, sweep_figure
 from simlab.plots.style import paper_style, save, write
-from simlab.plots.timing import losses, time_split, timeline, validation, verify_curve
+from simlab.plots.timing import losses, time_split, timeline, verify_curve
 from simlab.plots.what_if import winners
 
 __all__ = [
     "along_request", "by_batch_size", "by_length", "by_parameter", "by_position", "calibration", "easy_raster",
     "easy_runs", "heat_map", "lengths", "losses", "paper_style", "save", "sweep_figure", "time_split", "timeline",
     "validation", "verify_curve", "winners", "write", "advised", "by_nodes", "by_drafter", "by_drafter_option",
-    "by_case", "by_round", "methods", "wins", "by_load", "load_curves",
+    "by_case", "by_round", "methods", "wins", "by_load", "load_curves", "measured_figure",
 ]  # fmt: skip

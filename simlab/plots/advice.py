@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from simlab.errors import SimlabError
-from simlab.plots.style import axes, legend, literal, series
+from simlab.plots.style import axes, legend, literal, plain_line, series
 
 
 def advised(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -31,7 +31,7 @@ def advised(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
             shade = {"color": style["color"], "alpha": 0.16 if len(groups) < 3 else 0.07, "linewidth": 0}
             ax.fill_between(rows["k"], rows["speedup_low"], rows["speedup_high"], **shade)
     if timed:
-        ax.axhline(1, color="0.6", linewidth=0.6, zorder=0)
+        plain_line(ax.axhline)
     ax.set_xlabel("Draft length (markers are runs" + ("; shading is the range)" if timed else ")"))
     if varying:
         legend(ax)

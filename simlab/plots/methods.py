@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from simlab.plots.style import BLUE, GREEN, INTERVAL, RED, SKY, axes, legend, literal, speedup_label
+from simlab.plots.style import BLUE, GREEN, INTERVAL, RED, SKY, axes, legend, literal, plain_line, speedup_label
 
 _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "static": ("static chain", {"color": "black", "marker": "s"}),
@@ -20,11 +20,6 @@ def _rows(ax: Axes, names: list[str], places: list[float] | None = None) -> None
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
-
-
-def _plain_line(ax: Axes, data: pd.DataFrame) -> None:
-    if data[["speedup", INTERVAL[0]]].min(axis=None) < 1.15:
-        ax.axvline(1, color="0.6", linewidth=0.6, zorder=0)
 
 
 def _name(row: pd.Series, bound: str) -> str:
@@ -67,7 +62,7 @@ def methods(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
     _rows(ax, [_name(row, bound) for _, row in rows.iterrows()])
     ax.grid(axis="y", color="0.93", linewidth=0.5)
     ax.set_axisbelow(True)
-    _plain_line(ax, rows)
+    plain_line(ax.axvline, rows[["speedup", INTERVAL[0]]])
     legend(ax, 2)
     return ax
 
@@ -102,6 +97,6 @@ def by_case(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
         ax.axhspan(middle - 0.46, middle + 0.46, color="0.94", linewidth=0, zorder=0)
     _rows(ax, [literal(name, 24) for name in cases["drafter"]], cases["case"].map(places).tolist())
     ax.set_ylim(place - 0.35, -0.35)
-    _plain_line(ax, data)
+    plain_line(ax.axvline, data[["speedup", INTERVAL[0]]])
     legend(ax)
     return ax

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from simlab.errors import SimlabError, choose
 from simlab.plots.style import BLUE, EASY, HARD, axes, boxes, labelled, legend, literal, series, shortened
 
+MOST_TOKENS = 1000  # of a longer output only the start is drawn, as a round would be thinner than a line
 _MOST_PARTED = 120  # rounds; between more, white lines would hide the bars
 _MOST_MARKED = 80  # requests
 _MOST_METHODS = 2
@@ -51,8 +52,10 @@ def by_round(rounds: pd.DataFrame, ax: Axes | None = None, what: str = "tokens")
 def along_request(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """One request's rounds, with its hard tokens marked below. Takes `diagnostics.along_request`.
 
-    Of a table with no rounds, it draws the moving share of easy tokens.
+    It draws the rounds that begin within the first 1,000 tokens. Of a table with no rounds, it draws the moving share
+    of easy tokens.
     """
+    data = data[data["start" if "round" in data else "position"] < MOST_TOKENS]
     if "round" in data:
         ax = by_round(data.drop_duplicates("round"), ax)
     else:

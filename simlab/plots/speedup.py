@@ -14,12 +14,16 @@ from simlab.plots.drafters import by_drafter, by_drafter_option
 from simlab.plots.style import (
     INTERVAL,
     SKY,
+    are_whole,
     as_places,
     axes,
     band,
+    case_label,
     legend,
     literal,
+    log_ticks,
     paper_style,
+    plain_line,
     series,
     shortened,
     speedup_label,
@@ -30,11 +34,6 @@ _MOST_SHAPES = 5
 _LONGEST_SHOWN = 16  # or twice the longest that any method does best at
 _MOST_PANELS = 15
 _MOST_NAMED = 3  # dynamic policies; of more, only the fastest is named
-
-
-def _plain_line(ax: Axes, data: pd.DataFrame) -> None:
-    if data["speedup"].min() < 1.15:
-        ax.axhline(1, color="0.6", linewidth=0.6, zorder=0)
 
 
 def _band(ax: Axes, x: pd.Series, rows: pd.DataFrame, colour: str) -> None:
@@ -67,7 +66,7 @@ def by_length(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
             ax.vlines(row.length, *(getattr(row, end) for end in INTERVAL), color=style["color"], linewidth=0.7)
     if len(rest := dynamic[len(named) :]):
         ax.plot(rest["length"], rest["speedup"], ".", color=SKY, markersize=3, label="other policies")
-    _plain_line(ax, data)
+    plain_line(ax.axhline, data["speedup"])
     legend(ax)
     return ax
 
@@ -83,12 +82,9 @@ def by_nodes(data: pd.DataFrame, ax: Axes | None = None, what: str = "speedup") 
         rows = trees[trees["shape"] == shape]
         ax.plot(rows["nodes"], rows[what], label=literal(shape.replace(",", ", ")), **series(index, markersize=2.5))
         banded += [(rows, series(index)["color"])] * (shape == fastest[0])
-    ticks = [2**power for power in range(int(data["nodes"].max() + 1).bit_length())]
-    ax.set_xscale("log")
-    ax.set_xticks(ticks, [str(tick) for tick in ticks])
-    ax.minorticks_off()
+    log_ticks(ax, [2**power for power in range(int(data["nodes"].max() + 1).bit_length())])
     if what == "speedup":
-        _plain_line(ax, data)
+        plain_line(ax.axhline, data["speedup"])
         for rows, colour in banded:
             _band(ax, rows["nodes"], rows, colour)
     legend(ax, 2)
@@ -106,16 +102,13 @@ def by_parameter(table: pd.DataFrame, family: str, parameter: str, ax: Axes | No
     """Speedup against one parameter of a sweep, with the others at their best; a line for each trace and profile,
     and for each of the fastest drafters."""
     rows, column = _family(table, family, parameter), parameter_column(parameter)
-    whole = rows[column].map(lambda value: not isinstance(value, str) and value % 1 == 0).all()
-    ax = axes(ax, f"{shortened(family, 18)}: {shortened(parameter, 26)}", speedup_label(rows), bool(whole))
+    ax = axes(ax, f"{shortened(family, 18)}: {shortened(parameter, 26)}", speedup_label(rows), are_whole(rows[column]))
     varying = [key for key in CASE if rows[key].nunique() > 1 and (key != "drafter" or "drafter_family" in rows)]
     if "drafter" in varying:
         rows = rows[rows["drafter"].isin(rows.groupby("drafter")["speedup"].max().nlargest(_MOST_SHAPES).index)]
     for index, (case, own) in enumerate(rows.groupby(CASE, sort=False)):
         best = own.loc[own.groupby(column)["speedup"].idxmax()]
-        label = ", ".join(
-            f"batch {v}" if key == "batch_size" else str(v) for key, v in zip(CASE, case) if key in varying
-        )
+        label = case_label(CASE, case, varying)
         style = series(index, markevery=0.1 if len(best) > 40 else 1)
         ax.plot(
             places := as_places(best[column]),
@@ -127,7 +120,7 @@ def by_parameter(table: pd.DataFrame, family: str, parameter: str, ax: Axes | No
     static = table[table["role"] == "static"]
     if not varying and family != "static" and len(static):
         ax.axhline(static["speedup"].max(), color="black", linestyle="--", linewidth=0.8, label="best static")
-    _plain_line(ax, rows.groupby([*CASE, column])[["speedup"]].max())
+    plain_line(ax.axhline, rows.groupby([*CASE, column])["speedup"].max())
     legend(ax, 1 if set(varying) - {"batch_size"} else 3)
     return ax
 
@@ -164,11 +157,8 @@ def by_batch_size(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     for index, (names, rows) in enumerate(table.groupby(keys, sort=False)):
         best = rows.groupby("batch_size")["speedup"].max()
         ax.plot(best.index, best, label=literal(", ".join(names), 44), **series(index))
-    sizes = sorted(table["batch_size"].unique())
-    ax.set_xscale("log")
-    ax.set_xticks(sizes, [str(size) for size in sizes])
-    ax.minorticks_off()
-    _plain_line(ax, table)
+    log_ticks(ax, sorted(table["batch_size"].unique()))
+    plain_line(ax.axhline, table["speedup"])
     legend(ax, 3 if len(keys) == 1 else 1)
     return ax
 

@@ -1,5 +1,6 @@
 """One look for all figures. Series differ in marker or dash as well as colour, so that they read in grey."""
 
+import io
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from simlab.errors import choose
 from simlab.files import PathLike, atomic
+from simlab.plots.fonts import check_characters, families
 
 ONE_COLUMN = (3.3, 2.6)  # inches
 TWO_COLUMNS = (6.9, 2.9)
@@ -32,10 +34,11 @@ HARD, EASY = "#7A2E00", "#BFE1F5"
 INTERVAL = ("speedup_ci_low", "speedup_ci_high")  # the columns of a speedup's 95% interval
 _COLOURS = (BLUE, RED, GREEN, PINK, ORANGE, SKY, "#555555")  # Okabe and Ito's, safe for colour-blind readers
 _COLUMN_CHARACTERS, _KEY_CHARACTERS = 68, 7  # about how many fit across a legend, and what an entry's key takes
+_DPI = 160
+_NEAR_PLAIN = 1.15  # a speedup
 _MARKERS = "os^DvP<X>*"
 _DASHES = ("-", "--", "-.", ":")
 _RC: dict[Any, Any] = {
-    "font.family": ["STIXGeneral", "DejaVu Sans"],  # both ship with matplotlib; the first sets like a paper's Times
     "mathtext.fontset": "stix",
     "text.usetex": False,  # whatever the user's own settings say, as `literal` relies on these two
     "text.parse_math": True,
@@ -55,7 +58,7 @@ _RC: dict[Any, Any] = {
 
 
 def paper_style() -> AbstractContextManager[None]:
-    return matplotlib.rc_context(_RC)
+    return matplotlib.rc_context(_RC | {"font.family": families()})
 
 
 def axes(ax: Axes | None, xlabel: str = "", ylabel: str = "", whole_x: bool = False) -> Axes:
@@ -78,7 +81,7 @@ def shortened(text: object, most: int) -> str:
 
 def literal(text: object, most: int = 60) -> str:
     """Text that matplotlib will not read as mathematics or hide from a legend."""
-    line = shortened(text, most)
+    check_characters(line := shortened(text, most))
     return (" " if line.startswith("_") else "") + line.replace("$", r"\$")
 
 
@@ -99,6 +102,29 @@ def labelled(name: str, data: pd.DataFrame) -> str:
 
 def speedup_label(data: pd.DataFrame) -> str:
     return labelled("Speedup", data)
+
+
+def plain_line(line: Callable[..., Any], speedups: pd.DataFrame | pd.Series | None = None) -> None:
+    """Mark a speedup of 1 with `line`, which is an axhline or an axvline, unless all the speedups are well above it."""
+    if speedups is None or speedups.min(axis=None) < _NEAR_PLAIN:
+        line(1, color="0.6", linewidth=0.6, zorder=0)
+
+
+def log_ticks(ax: Axes, ticks: list[int]) -> None:
+    """A logarithmic x axis with just these ticks."""
+    ax.set_xscale("log")
+    ax.set_xticks(ticks, [str(tick) for tick in ticks])
+    ax.minorticks_off()
+
+
+def are_whole(values: pd.Series) -> bool:
+    return bool(values.map(lambda value: not isinstance(value, str) and value % 1 == 0).all())
+
+
+def case_label(keys: list[str], case: tuple[object, ...], varying: list[str]) -> str:
+    """The values of `case` under those of its `keys` that vary within a sweep."""
+    pairs = (pair for pair in zip(keys, case) if pair[0] in varying)
+    return ", ".join(f"batch {value}" if key == "batch_size" else str(value) for key, value in pairs)
 
 
 def boxes(ax: Axes, left: Any, width: Any, bottom: Any, height: Any, **style: Any) -> None:
@@ -131,18 +157,25 @@ def legend(ax: Axes, columns: int = 3, **entries: Any) -> None:
 
 @contextmanager
 def drawing() -> Iterator[None]:
-    """The paper style, with no warning of characters that its fonts lack."""
+    """The paper style, without matplotlib's warning for each character that its fonts lack. `literal` has given one."""
     with paper_style(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         yield
 
 
-def save(figure: Figure, path: PathLike, dpi: int = 160) -> None:
-    """Write a figure atomically. The same figure gives the same bytes."""
+def as_bytes(figure: Figure, kind: str, dpi: int = _DPI) -> bytes:
+    """A figure as a "png", "pdf" or "svg" file. The same figure gives the same bytes."""
+    metadata, content = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(kind), io.BytesIO()
+    with drawing():
+        figure.savefig(content, format=kind, dpi=dpi, metadata=metadata)
+    return content.getvalue()
+
+
+def save(figure: Figure, path: PathLike, dpi: int = _DPI) -> None:
+    """Write a figure atomically, in the format that its name ends in."""
     kind = choose("figure format", Path(path).suffix.lower().lstrip("."), ("png", "pdf", "svg"))
-    metadata = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(kind)
-    with atomic(path) as scratch, drawing():
-        figure.savefig(scratch, format=kind, dpi=dpi, metadata=metadata)
+    with atomic(path) as scratch:
+        scratch.write_bytes(as_bytes(figure, kind, dpi))
 
 
 def write(draw: Callable[..., Axes], data: Any, path: PathLike) -> None:

@@ -72,17 +72,3 @@ def verify_curve(profile: Profile, ax: Axes | None = None, widest: int = 32) -> 
     ax.set_ylim(bottom=0)
     legend(ax)
     return ax
-
-
-def validation(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Predicted beside measured speedup. Takes the result of `simlab.validate`."""
-    ax, places = axes(ax, "Speedup"), np.arange(len(table))
-    noise = table["measured_speedup"] * table["noise"]
-    ax.barh(places, table["measured_speedup"], 0.6, xerr=noise, color=SKY, error_kw={"lw": 0.8}, label="measured")
-    ax.plot(table["predicted_speedup"], places, "D", color="black", label="predicted")
-    ax.plot(table["flat_speedup"], places, "x", color="#7A2E00", markersize=5, label="flat formula")
-    ax.axvline(1, color="0.6", linewidth=0.6, zorder=0)
-    ax.set_yticks(places, [literal(spec, 40) for spec in table["policy"]])
-    ax.invert_yaxis()
-    legend(ax)
-    return ax

@@ -7,6 +7,7 @@ from functools import partial
 import pandas as pd
 
 from simlab import plots
+from simlab.plots.requests import MOST_TOKENS
 from simlab.reporting import diagnostics
 from simlab.reporting.cases import Case
 from simlab.reporting.figure_files import Planned as Planned, write_figure as write_figure
@@ -100,10 +101,11 @@ def _time_figures(comparison: Comparison, job: Job) -> Iterator[Planned]:
 def _request_caption(data: pd.DataFrame, chosen: bool) -> str:
     rounds, first = data.drop_duplicates("round"), data.iloc[0]
     typical = "" if chosen else ", a typical one,"
+    is_cut = bool(rounds["start"].max() >= MOST_TOKENS)
     return (
         f"Request {first['id']}{typical} under {first['policy']}. Each bar is a round, as wide as the tokens that it "
         f"emitted. Of {rounds['drafted'].sum():,} drafted tokens, {rounds['accepted'].sum():,} were accepted."
-    )
+    ) + f" Of its {len(data):,} tokens, about the first {MOST_TOKENS:,} are drawn." * is_cut
 
 
 def _acceptance_figures(comparison: Comparison, job: Job, request: str | None, policy: str | None) -> Iterator[Planned]:
