@@ -13,6 +13,7 @@ from simlab.sweeps.trajectory import Span, row_group_spans
 
 _REQUESTS = 64
 _SPANS = 1500  # of one request under one method
+_SPAN_TOKENS = 2  # about how many a span holds
 _PROMPT_TOKENS = 1000  # of a longer prompt, the start and the end are shown
 _TOKEN_BYTES = 8  # about the least that a token takes under one method
 
@@ -43,7 +44,7 @@ def viewer_data(comparison: Comparison, job: Job, budget_bytes: int) -> dict[str
     """The first requests under each method's best setting, for as many as fit the budget."""
     scorer, specs = Scorer(job, comparison.trace.row_group(0), 0), comparison.methods["policy"].tolist()
     row_group, share_bytes = scorer.row_group, budget_bytes // len(specs)
-    least_bytes = np.cumsum(row_group.tokens[:_REQUESTS]) * _TOKEN_BYTES
+    least_bytes = np.cumsum(np.minimum(row_group.tokens[:_REQUESTS], _SPAN_TOKENS * _SPANS)) * _TOKEN_BYTES
     rows = range(max(1, int((least_bytes <= share_bytes).sum())))
     requests: list[dict[str, Any]] = [
         {
@@ -56,7 +57,7 @@ def viewer_data(comparison: Comparison, job: Job, budget_bytes: int) -> dict[str
     ]
     places = {spec: place for place, spec in enumerate(comparison.sweep["policy"])}
     for spec in specs:
-        spans = row_group_spans(scorer, comparison.policies[spec], rows)
+        spans = row_group_spans(scorer, comparison.policies[spec], rows, _SPANS + 1)  # a round has a span or more
         rounds = np.diff(scorer.rounds(comparison.policies[spec]).offsets)
         speedups = comparison.plain_ms / comparison.request_ms[places[spec]]
         for row, request in enumerate(requests):

@@ -37,8 +37,10 @@ def spans_of(pieces: list[str], rounds: Iterable[tuple[int, int, list[str]]]) ->
     return [span for span in spans if span.text]
 
 
-def row_group_spans(scorer: Scorer, policy: Setting, rows: Iterable[int]) -> list[list[Span]]:
-    """The spans of some requests of a row group that holds its `text` column."""
+def row_group_spans(
+    scorer: Scorer, policy: Setting, rows: Iterable[int], most_rounds: int | None = None
+) -> list[list[Span]]:
+    """The spans of some requests of a row group that holds its `text` column, up to `most_rounds` of each."""
     row_group, names, rounds = scorer.row_group, scorer.row_group.header.token_text, kept_rounds(scorer, policy)
     drafts = drafts_of(scorer, policy, rounds)
 
@@ -54,6 +56,7 @@ def row_group_spans(scorer: Scorer, policy: Setting, rows: Iterable[int]) -> lis
     for row in rows:
         pieces = row_group.table["text"][row].as_py() or [text(token) for token in row_group["output"].row(row)]
         low, high = rounds.offsets[row : row + 2]
+        high = min(high, low + (most_rounds or high))
         log = rounds.log[low:high, [START, ACCEPTED, DRAFTED]].tolist()
         marks = [
             (start, accepted, rejected(draft, accepted, drafted))
