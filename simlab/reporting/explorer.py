@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from simlab.hardware.profile import Profile, bundled_profiles
+from simlab.hardware.what_if import what_if
 from simlab.policies import Setting
 from simlab.policies.fitting import folds_of
 from simlab.policies.specs import parse_grid
@@ -17,15 +18,13 @@ from simlab.policies.traits import role_of, traits
 from simlab.replaying.imputation import DRAWS
 from simlab.replaying.replayer import is_interpreted
 from simlab.reporting.cases import Case
-from simlab.reporting.repricing import formulas, point_of, probes, unbeaten
+from simlab.reporting.repricing import Repricer, point_of, unbeaten
 from simlab.sweeps.caveats import pairing_caveats, profile_caveats, tree_caveats
-from simlab.sweeps.job import Decoding, as_met
-from simlab.sweeps.metrics import FIDELITIES, figures
-from simlab.sweeps.running import score_trace
-from simlab.sweeps.workers import workers
-from simlab.traces import Trace
-from simlab.traces.subsets import in_group, request_groups
+from simlab.sweeps.job import Decoding
+from simlab.sweeps.metrics import FIDELITIES
+from simlab.traces.subsets import request_groups
 
+_NONE = np.zeros(0, int)  # no rows
 _MOST_GROUPS = 12
 _MOST_BATCH_SIZES = 4  # beside 1 and the report's own
 _UNMEASURED_BATCH_SIZES = (8, 32)  # for profiles that have timed none
@@ -46,19 +45,17 @@ class View(NamedTuple):
     batch_size: int
 
 
-def _thinned(settings: list[Setting], most: int, kept: set[str], likely: set[str]) -> list[Setting]:
-    """The static settings and those in `kept`. Then up to `most` in all, drawn first from the `likely` ones."""
-    ranks = np.array(
-        [0 if role_of(one) == "static" or one.spec in kept else 2 - (one.spec in likely) for one in settings]
-    )
-    order = np.lexsort((np.random.default_rng(0).random(len(settings)), ranks))
-    return [settings[row] for row in sorted(order[: max(most, int((ranks == 0).sum()))])]
+def _thinned(rows: np.ndarray, most: int, always: np.ndarray, likely: np.ndarray) -> np.ndarray:
+    """The rows that `always` marks. Then up to `most` in all, drawn first from the `likely` ones."""
+    ranks = np.where(always[rows], 0, 2 - np.isin(rows, likely))
+    order = np.lexsort((np.random.default_rng(0).random(len(rows)), ranks))
+    return rows[np.sort(order[: max(most, int((ranks == 0).sum()))])]
 
 
 class _Explorer:
-    """`cases` share a trace and its options, and differ in their profiles."""
+    """`cases` share a trace and its options, and differ in their profiles. Rows are places in `settings`."""
 
-    def __init__(self, cases: list[Case]) -> None:
+    def __init__(self, cases: list[Case], groups: list[str]) -> None:
         self.comparison, self.given = cases[0].comparison, cases[0].given
         self.options = self.comparison.options
         self.decoding = Decoding(self.given.header, self.options)
@@ -68,15 +65,18 @@ class _Explorer:
             for profile in bundled_profiles()
             if profile not in self.own and (profile.draft_ms or not self.decoding.drafter.cost.passes)
         ]
-        self.probes = [probes(profile) for profile in self.profiles]
         ran = [self.comparison.policies[spec] for spec in self.comparison.sweep["policy"]]
         ran = [setting for setting in ran if role_of(setting) in ("static", "dynamic", "tree")]
         self.reads_costs = list(dict.fromkeys(setting.name for setting in ran if traits(setting).asks_costs))
-        self.best = {spec for case in cases for spec in case.comparison.methods["policy"]}
-        self.settings = _thinned([one for one in ran if not traits(one).asks_costs], _MOST_SETTINGS, self.best, set())
-        self.rows = {setting.spec: row for row, setting in enumerate(self.settings)}
+        best = {spec for case in cases for spec in case.comparison.methods["policy"]}
+        ran = [setting for setting in ran if not traits(setting).asks_costs]
+        always = np.array([role_of(setting) == "static" or setting.spec in best for setting in ran])
+        rows = _thinned(np.arange(len(ran)), _MOST_SETTINGS, always, _NONE)
+        self.settings, self.always = [ran[row] for row in rows], always[rows]
+        self.families = np.array(["" if role_of(one) == "static" else one.name for one in self.settings], object)
+        self.repricer = Repricer(self.comparison, self.given, self.settings, self.profiles, groups)
         self.notes: dict[str, int] = {}  # views name a caveat by its place here
-        self.shown: set[str] = set()  # the settings that some view holds
+        self.shown: set[int] = set()  # the settings that some view holds
         self.views: dict[View, dict[str, Any]] = {}
 
     def batch_sizes(self) -> list[int]:
@@ -85,45 +85,45 @@ class _Explorer:
         others = [timed[place] for place in places] if self.decoding.schedule.in_engines else []
         return sorted({1, self.options.batch_size, *others})
 
-    def affordable(self, settings: list[Setting], likely: set[str], sizes: list[int], parts: int) -> list[Setting]:
-        """As many of the settings as can be replayed at these batch sizes on the trace, cut into so many parts."""
+    def affordable(self, rows: np.ndarray, likely: np.ndarray, sizes: list[int], parts: int) -> np.ndarray:
+        """As many of the settings as could be replayed at these batch sizes on the trace, cut into so many parts."""
         tokens, drafter = int(self.comparison.sweep["tokens"].iloc[0]), self.decoding.drafter
-        slowness = [_INTERPRETED_WORK if is_interpreted(one, drafter, self.options) else 1 for one in settings]
+        slow = [is_interpreted(self.settings[row], drafter, self.options) for row in rows]
         walks = sum(_BATCH_WORK if size > 1 else 1 for size in sizes)
-        work = walks * tokens * np.mean(slowness) + len(sizes) * parts * _CALL_WORK
+        work = walks * tokens * np.where(slow, _INTERPRETED_WORK, 1).mean() + len(sizes) * parts * _CALL_WORK
         work *= DRAWS if drafter.is_log else 1
-        return _thinned(settings, int(_WORK / work), self.best, likely)
+        return _thinned(rows, int(_WORK / work), self.always, likely)
 
-    def _notes(self, profile: Profile, size: int, settings: list[Setting], longest: int) -> list[int]:
+    def _notes(self, profile: Profile, size: int, trees: list[Setting], longest: int) -> dict[str, list[int]]:
+        """The view's caveats, and those of them that no longer hold once the reader gives the verify curve a slope."""
         options, drafter = replace(self.options, batch_size=size), self.decoding.drafter
-        notes = pairing_caveats(self.given.header.target, drafter.model, profile)
-        notes += profile_caveats(profile, options, longest, drafter.cost) + tree_caveats(profile, options, settings)
-        return [self.notes.setdefault(note, len(self.notes)) for note in notes]
+        own = profile_caveats(profile, options, longest, drafter.cost)
+        sloped = profile_caveats(what_if(profile, 1.0), options, longest, drafter.cost) if profile.is_flat else own
+        notes = pairing_caveats(self.given.header.target, drafter.model, profile) + own
+        notes += tree_caveats(profile, options, trees)
+        return {
+            "notes": [self.notes.setdefault(note, len(self.notes)) for note in notes],
+            "while_flat": [self.notes[note] for note in own if note not in sloped],
+        }
 
-    def add(self, trace: Trace, group: int, size: int, settings: list[Setting]) -> set[str]:
-        """Add each profile's view of these requests at this batch size. Returns the settings that may win in one."""
+    def add(self, group: int, size: int, rows: np.ndarray) -> np.ndarray:
+        """Add each profile's view of one group at this batch size. Returns the settings that may win in one."""
         places = [
             place
             for place, profile in enumerate(self.profiles)
             if place < len(self.own) or size == self.options.batch_size or (not group and size in (1, *profile.batch))
         ]
-        moved = [probe for place in places for probe in self.probes[place]]
-        with workers() as pool:
-            scores = score_trace(trace, settings, moved, replace(self.options, batch_size=size), pool, skip=True)
-        answered = [row for row in range(len(settings)) if row not in scores.refused]
-        if not any(role_of(settings[row]) == "static" for row in answered):
-            return set()
-        settings, sums = [scores.policies[row] for row in answered], scores.sums[answered]
-        found = figures(sums[:, 0], [scores.job.is_modelled(setting) for setting in settings])
-        facts = [[self.rows[setting.spec] for setting in settings], list(map(FIDELITIES.index, found["fidelity"]))]
-        columns = np.column_stack([*facts, found["tokens_per_round"]])
-        names = pd.Series(["" if role_of(setting) == "static" else setting.name for setting in settings])
-        families, winning = names.groupby(names, sort=False).indices, set()
-        for place, own in zip(places, formulas([self.profiles[place] for place in places], sums)):
+        rows, priced, formulas = self.repricer.formulas(rows, places, group, size)
+        families, winning = pd.Series(rows).groupby(self.families[rows], sort=False).indices, set()
+        if "" not in families:
+            return _NONE
+        columns = np.column_stack([rows, pd.Index(FIDELITIES).get_indexer(priced.fidelity), priced.tokens_per_round])
+        trees = [self.settings[row] for row in rows if role_of(self.settings[row]) == "tree"]
+        for place, own in zip(places, formulas):
             if not own.holds[families[""]].all():
                 continue
-            held = {name: rows[own.holds[rows]] for name, rows in families.items()}
-            kept = np.concatenate([rows[unbeaten(own.factors[rows])] if name else rows for name, rows in held.items()])
+            held = {name: members[own.holds[members]] for name, members in families.items()}
+            kept = np.concatenate([at[unbeaten(own.factors[at])] if name else at for name, at in held.items()])
             used = np.flatnonzero(own.factors[kept].any(0))
             table = np.column_stack([columns[kept], own.factors[kept][:, used]]).astype("<f4")
             self.views[View(place, group, size)] = {
@@ -131,11 +131,11 @@ class _Explorer:
                 "terms": used.tolist(),
                 "rows": base64.b64encode(table.tobytes()).decode(),
                 "tried": int(own.holds.sum()),
-                "notes": self._notes(self.profiles[place], size, settings, int(found["longest_drafted"].max())),
+                **self._notes(self.profiles[place], size, trees, int(priced.longest_drafted.max())),
             }
-            winning.update(kept.tolist())
-        self.shown |= (specs := {settings[row].spec for row in winning})
-        return specs
+            winning.update(rows[kept].tolist())
+        self.shown |= winning
+        return np.array(sorted(winning), int)
 
     def within(self, budget_bytes: int) -> dict[str, Any]:
         """The views, less those that do not fit: first the bundled profiles', then the batches', then the groups'."""
@@ -159,30 +159,30 @@ def explorer_data(
 ) -> dict[str, Any] | None:
     """For the consecutive cases of one trace, whose `policies` are as the user gave them. None under a schedule whose
     time is no sum of costs."""
-    explorer = _Explorer(cases)
-    options, given, whole = explorer.options, explorer.given, explorer.comparison.trace
-    if explorer.decoding.schedule.overlaps:
+    options, given = cases[0].comparison.options, cases[0].given
+    if Decoding(given.header, options).schedule.overlaps:
         return None
-    counts, sizes = Counter(request_groups(given)), explorer.batch_sizes()
+    counts = Counter(request_groups(given))
     largest = {name for name, _ in counts.most_common(_MOST_GROUPS)} if len(counts) > 1 else set()
     groups = [name for name in counts if name in largest]
-    own_size, others = options.batch_size, [size for size in sizes if size != options.batch_size]
-    winning = {own_size: explorer.add(whole, 0, own_size, explorer.settings)}
+    explorer = _Explorer(cases, groups)
+    sizes, own_size, every = explorer.batch_sizes(), options.batch_size, np.arange(len(explorer.settings))
+    others, winning = [size for size in sizes if size != own_size], {own_size: explorer.add(0, own_size, every)}
     if any(View(place, 0, own_size) not in explorer.views for place in range(len(cases))):
         return None
     for size in others:
-        chosen = explorer.affordable(explorer.settings, winning[own_size], others, 1)
-        winning[size] = explorer.add(whole, 0, size, chosen)
+        winning[size] = explorer.add(0, size, explorer.affordable(every, winning[own_size], others, 1))
     # A sweep of one group would fit such a policy again, to that group alone.
-    unfitted = [setting for setting in explorer.settings if not folds_of(setting)]
-    for place, name in enumerate(groups, 1):
-        part = as_met(in_group(given, name), options)
-        chosen = explorer.affordable(unfitted, winning[own_size], [own_size], len(groups))
-        explorer.add(part, place, own_size, chosen)
+    unfitted = np.flatnonzero([not folds_of(setting) for setting in explorer.settings])
+    chosen = explorer.affordable(unfitted, winning[own_size], [own_size], len(groups))
+    for group in range(1, len(groups) + 1):
+        explorer.add(group, own_size, chosen)
         for size in others:
-            explorer.add(part, place, size, _thinned(chosen, _SHORTLIST, explorer.best, winning[size]))
+            explorer.add(group, size, _thinned(chosen, _SHORTLIST, explorer.always, winning[size]))
     objects = [setting for item in policies if not isinstance(item, str) for setting in parse_grid(item)]
-    labels = [[one.spec, one.name, role_of(one)] if one.spec in explorer.shown else 0 for one in explorer.settings]
+    labels = [
+        [one.spec, one.name, role_of(one)] if row in explorer.shown else 0 for row, one in enumerate(explorer.settings)
+    ]
     return {
         "settings": labels,
         "profiles": [

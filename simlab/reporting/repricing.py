@@ -4,13 +4,23 @@ The formula's factors are not derived by hand. Each setting is priced as `sweep`
 and the factors are solved for. Further probes check the formula, so a setting that does not follow it is never shown.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from simlab.hardware.profile import Profile, load_profile
 from simlab.hardware.what_if import verify_token_ms_of, what_if
-from simlab.sweeps.metrics import AT
+from simlab.policies import Setting
+from simlab.reporting.summaries import Priced, Summaries, can_summarise
+from simlab.statistics.comparison import Comparison
+from simlab.sweeps.job import Job, as_met
+from simlab.sweeps.metrics import AT, figures
+from simlab.sweeps.running import score_trace
+from simlab.sweeps.workers import workers
+from simlab.traces import Trace
+from simlab.traces.subsets import in_group, request_groups
 
 _TOLERANCE = 1e-6
 
@@ -33,7 +43,6 @@ class Point(NamedTuple):
 # As multiples of the profile's own target_ms. The first fix the factors, and the others check them far from there.
 _SOLVING = [(1, 2, 1, 1), (2, 2, 1, 1), (1, 4, 1, 1), (1, 2, 2, 1), (1, 2, 1, 2), (2, 2, 2, 1)]
 _CHECKING = [(0, 0.05, 0, 0), (0.01, 4, 0.001, 0)]
-_PROBES = len(_SOLVING) + len(_CHECKING) + 1  # the last is the profile as it stands
 
 
 def point_of(profile: Profile) -> Point:
@@ -44,7 +53,8 @@ def _points(profile: Profile) -> list[Point]:
     return [Point(*(share * profile.target_ms for share in shares)) for shares in _SOLVING + _CHECKING]
 
 
-def probes(profile: Profile) -> list[Profile]:
+def _probes(profile: Profile) -> list[Profile]:
+    """The last is the profile as it stands."""
     moved = (
         what_if(load_profile(profile, draft_ms=at.draft_ms, target_ms=at.target_ms), at.verify_token_ms, at.overhead_ms)
         for at in _points(profile)
@@ -68,24 +78,73 @@ class Formulas(NamedTuple):
     holds: np.ndarray  # [settings]
 
 
-def formulas(profiles: list[Profile], sums: np.ndarray) -> list[Formulas]:
-    """From the sums [settings, probes of each profile in turn, columns] of a sweep."""
-    found = []
-    for index, profile in enumerate(profiles):
-        own = sums[:, index * _PROBES : (index + 1) * _PROBES]
-        tokens = own[..., AT["tokens"]]
-        plain, plain_holds = _solved(profile, own[:1, :, AT["baseline_ms"]] / tokens[:1])
-        factors, holds = _solved(profile, own[..., AT["total_ms"]] / tokens)
-        found.append(Formulas(plain[0], factors, holds & plain_holds))
-    return found
+def _formulas(profile: Profile, plain_ms: np.ndarray, token_ms: np.ndarray) -> Formulas:
+    """From the times under the profile's probes: of plain decoding [probes], and of the settings [settings, probes]."""
+    (plain, plain_holds), (factors, holds) = _solved(profile, plain_ms[None]), _solved(profile, token_ms)
+    return Formulas(plain[0], factors, holds & plain_holds)
+
+
+class Repricer:
+    """Prices a comparison's `settings` again. Group 0 is all the requests, and those that `groups` names follow.
+
+    `given` is the comparison's trace in the order of its file.
+    """
+
+    def __init__(
+        self, comparison: Comparison, given: Trace, settings: list[Setting], profiles: list[Profile], groups: list[str]
+    ) -> None:
+        self._given, self._options, self._settings, self._groups = given, comparison.options, settings, groups
+        self._profiles, self._probes = profiles, [_probes(profile) for profile in profiles]
+        self._traces = {0: (whole := comparison.trace)}
+        self._jobs: dict[tuple[int, ...], Job] = {}  # each keeps its prices
+        job = Job(whole.header, [], self._options)
+        self._summarised = np.flatnonzero([can_summarise(job, setting) for setting in settings])
+        if len(self._summarised):
+            numbers = pd.Index(groups).get_indexer(request_groups(whole)) + 1
+            self._summaries = Summaries(whole, job, [settings[row] for row in self._summarised], numbers)
+
+    def _from_summaries(self, rows: np.ndarray, places: list[int], group: int, size: int) -> tuple[np.ndarray, Priced]:
+        if (key := (size, *places)) not in self._jobs:
+            probes = [probe for place in places for probe in self._probes[place]]
+            self._jobs[key] = Job.of(self._given, [], probes, replace(self._options, batch_size=size))
+        plain_ms, *columns = self._summaries.priced(self._jobs[key], group or None)
+        wanted = np.searchsorted(self._summarised, rows)
+        return rows, Priced(plain_ms, *(column[wanted] for column in columns))
+
+    def _from_replay(self, rows: np.ndarray, places: list[int], group: int, size: int) -> tuple[np.ndarray, Priced]:
+        """As a sweep does it: the group is a trace of its own. The rows that it cannot answer are left out."""
+        if group not in self._traces:
+            self._traces[group] = as_met(in_group(self._given, self._groups[group - 1]), self._options)
+        settings, options = [self._settings[row] for row in rows], replace(self._options, batch_size=size)
+        probes = [probe for place in places for probe in self._probes[place]]
+        with workers() as pool:
+            scores = score_trace(self._traces[group], settings, probes, options, pool, skip=True)
+        answered = [at for at in range(len(rows)) if at not in scores.refused]
+        sums = scores.sums[answered]
+        found = figures(sums[:, 0], [scores.job.is_modelled(scores.policies[at]) for at in answered])
+        plain_ms, token_ms = (sums[..., AT[name]] / sums[..., AT["tokens"]] for name in ("baseline_ms", "total_ms"))
+        facts = (found[name] for name in ("fidelity", "tokens_per_round", "longest_drafted"))
+        return rows[answered], Priced(plain_ms[0] if answered else np.ones(len(probes)), token_ms, *facts)
+
+    def formulas(
+        self, rows: np.ndarray, places: list[int], group: int, size: int
+    ) -> tuple[np.ndarray, Priced, list[Formulas]]:
+        """Of these rows of the settings: those that the group answers at this batch size, their figures, and their
+        formulas under each of the profiles at these `places`."""
+        quick = np.isin(rows, self._summarised)
+        ways = ((self._from_summaries, rows[quick]), (self._from_replay, rows[~quick]))
+        answered, parts = zip(*(way(own, places, group, size) for way, own in ways if len(own)))
+        order = np.argsort(rows := np.concatenate(answered))
+        priced = Priced(parts[0].plain_ms, *(np.concatenate(column)[order] for column in list(zip(*parts))[1:]))
+        times = zip(np.split(priced.plain_ms, len(places)), np.split(priced.token_ms, len(places), axis=1))
+        return rows[order], priced, [_formulas(self._profiles[place], *own) for place, own in zip(places, times)]
 
 
 def unbeaten(factors: np.ndarray) -> np.ndarray:
     """The rows that may be the fastest somewhere. No term is negative, so one with no smaller factor than another's
     never is. Of equal rows, the first is kept."""
-    rounded = factors.astype(np.float32)
-    kept: list[int] = []
-    for row in np.argsort(rounded.sum(1, dtype=float), kind="stable").tolist():
-        if not (rounded[kept] <= rounded[row]).all(1).any():
-            kept.append(row)
-    return np.sort(np.array(kept, int))
+    order = np.argsort((rounded := factors.astype(np.float32)).sum(1, dtype=float), kind="stable")
+    covers = np.tri(len(order), k=-1, dtype=bool)  # [row, an earlier one]: whether no factor of that one is larger
+    for column in rounded[order].T:
+        covers &= column <= column[:, None]
+    return np.sort(order[~covers.any(1)])

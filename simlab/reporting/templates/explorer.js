@@ -219,7 +219,8 @@ class Explorer {
     const all = counted(data.settings.length, "setting");
     this.find(".tried").textContent = view.tried < data.settings.length ? `${view.tried.toLocaleString("en")} of the ${all}` : all;
     this.find(".fitted").hidden = !state.group;
-    this.find(".caveats").replaceChildren(...view.notes.map((place) => element("p", "note small", data.notes[place])));
+    const notes = view.notes.filter((place) => !(this.costs.verify_token_ms > 0 && view.while_flat.includes(place)));
+    this.find(".caveats").replaceChildren(...notes.map((place) => element("p", "note small", data.notes[place])));
     this.find(".where").textContent = manifestPath() === "manifest.json" ? "Run it in the report's folder." : "";
     this.find(".command code").textContent = this.command(leaders);
   }
