@@ -4,13 +4,17 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from simlab.hardware.loading import load_profiles
+from simlab.hardware.profile import Profile
 from simlab.options import Options
 from simlab.reporting.experiment import Entry, Experiment
 from simlab.reporting.own_code import check_results, data_files
 from simlab.statistics.comparison import Comparison, comparison_of
+from simlab.statistics.entrants import Entrants, entrants, setting_named
 from simlab.sweeps.caveats import short_name
+from simlab.sweeps.job import as_met
 from simlab.sweeps.sweep import differing_outputs, fingerprints
 from simlab.traces import Trace, load_trace
 
@@ -39,6 +43,12 @@ def _trace_names(traces: list[Trace]) -> list[str]:
     """Each trace's name, with its place in the experiment where another trace has that name too."""
     owners = Counter(name for name, _ in {(trace.name, trace.path) for trace in traces})
     return [trace.name + f" #{number}" * (owners[trace.name] > 1) for number, trace in enumerate(traces, 1)]
+
+
+def _described(trace: Trace, name: str) -> str:
+    """The name "trace", which `tune` gives its recording, says nothing. Such a trace goes by its models."""
+    models = " with ".join(filter(None, map(short_name, (trace.header.target, trace.header.drafter))))
+    return models if name == "trace" and models else name
 
 
 def _datasets(traces: list[Trace], names: list[str], prompts: list[int]) -> list[str]:
@@ -79,44 +89,64 @@ def _void_unlike_rivals(cases: list[Case], names: list[str], marks: dict[str, tu
         case.voiding += [note for note in differing_outputs(rivals) if f"'{name}'" in note]
 
 
+class _Plan(NamedTuple):
+    """What one entry of an experiment asks for, opened and checked."""
+
+    entry: Entry
+    given: Trace
+    met: Trace  # in the order in which its requests are met
+    profiles: list[Profile]
+    options: Options
+    entered: Entrants
+    shown: dict[str, Any]  # the keys of `_OF_FIGURES`
+    data_files: list[Path]  # what the user's code has read so far
+
+
+def _plan(experiment: Experiment, entry: Entry) -> _Plan:
+    settings = experiment.settings_of(entry)
+    profiles = load_profiles(*(settings.pop(key, None) for key in ("hardware", "draft_ms", "target_ms")))
+    given, shown = load_trace(entry.path), {key: settings.pop(key, None) for key in _OF_FIGURES}
+    policies, with_usual = settings.pop("policies", None), settings.pop("with_usual", False)
+    grids = settings.pop("grids", "usual")
+    options = Options(seed=experiment.seed, **settings)
+    if shown["show_request"] is not None:
+        given.find(shown["show_request"])
+    with data_files() as files:
+        entered = entrants(met := as_met(given, options), policies, options, with_usual, grids)
+        if shown["show_policy"] is not None:
+            setting_named(shown["show_policy"], entered.settings, met, options)
+    return _Plan(entry, given, met, profiles, options, entered, shown, files)
+
+
 def run_cases(experiment: Experiment) -> tuple[list[Case], list[str]]:
     """The cases, and the caveats on setting them side by side."""
-    plans = []
-    for entry in experiment.traces:  # every input is opened before the long work starts
-        settings = experiment.settings_of(entry)
-        profiles = load_profiles(*(settings.pop(key, None) for key in ("hardware", "draft_ms", "target_ms")))
-        plans.append((entry, trace := load_trace(entry.path), profiles, settings))
-        if "show_request" in settings:
-            trace.find(settings["show_request"])
-    traces = [trace for _, trace, *_ in plans]
+    plans = [_plan(experiment, entry) for entry in experiment.traces]  # a mistake is found before the long work starts
+    traces = [plan.given for plan in plans]
     names = _trace_names(traces)
     marks = {name: fingerprints(trace) if len(plans) > 1 else (0, 0) for name, trace in zip(names, traces)}
     datasets, notes = _datasets(traces, names, [marks[name][0] for name in names]), differing_outputs(marks)
     cases: list[Case] = []
     case_names: list[str] = []
-    for (entry, trace, profiles, settings), name, dataset in zip(plans, names, datasets):
-        shown = {key: settings.pop(key, None) for key in _OF_FIGURES}
-        policies, with_usual = settings.pop("policies", None), settings.pop("with_usual", False)
-        grids = settings.pop("grids", "usual")
-        options = Options(seed=experiment.seed, **settings)
-        for index, profile in enumerate(profiles):
+    for plan, name, dataset in zip(plans, names, datasets):
+        entry = plan.entry
+        for index, profile in enumerate(plan.profiles):
             with data_files() as files:
-                comparison = comparison_of(trace, policies, profile, options, with_usual, grids)
+                comparison = comparison_of(plan.met, plan.entered, profile, plan.options)
             if entry.results and index < len(entry.results):
                 check_results(comparison, entry.results[index])
             case_names.append(name)
             cases.append(
                 Case(
                     entry,
-                    trace,
+                    plan.given,
                     comparison,
                     dataset=entry.dataset or dataset,
-                    target=_target(entry, comparison, len(profiles)),
-                    drafter=entry.label or settings.get("drafter") or short_name(trace.header.drafter) or name,
-                    title=f"{name} on {profile.name}",
+                    target=_target(entry, comparison, len(plan.profiles)),
+                    drafter=str(entry.label or plan.options.drafter or short_name(plan.given.header.drafter) or name),
+                    title=f"{_described(plan.given, name)} on {profile.name}",
                     voiding=list(comparison.voiding),
-                    data_files=files,
-                    **shown,
+                    data_files=sorted({*plan.data_files, *files}),
+                    **plan.shown,
                 )
             )
     _void_unlike_rivals(cases, case_names, marks)

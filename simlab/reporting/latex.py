@@ -52,7 +52,7 @@ def latex_text(text: str) -> str:
         plain = char.isascii() or char in "ßæÆøØ" or (ord(char) < 256 and base.isascii() and set(accents) <= _ACCENTS)
         return char if plain and char.isprintable() else f"[U+{ord(char):04X}]"
 
-    escaped = "".join(map(one, text)).replace("--", "-{}-")
+    escaped = re.sub(r"([-',])(?=\1)", r"\1{}", "".join(map(one, text)))  # a run of these would become one sign
     return "{}" + escaped if escaped.lstrip().startswith(("[", "*")) else escaped
 
 

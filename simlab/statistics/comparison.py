@@ -12,12 +12,12 @@ from simlab.hardware.profile import Profile, ProfileLike, load_profile
 from simlab.options import Options
 from simlab.policies import Setting
 from simlab.policies.specs import Policies
-from simlab.statistics.entrants import Grids, entrants, score_entrants
+from simlab.statistics.entrants import Entrants, entrants, score_entrants
 from simlab.statistics.groups import by_group
 from simlab.statistics.held_out import HeldOut, best_and_ties, pairs_of
 from simlab.statistics.resampling import Estimate, Resampler, interval
 from simlab.statistics.tuning import edges_of, namesake_caveats, tuning_caveats
-from simlab.statistics.verdict import RIVALS as RIVALS, verdict_of
+from simlab.statistics.verdict import RIVALS, verdict_of
 from simlab.sweeps.caveats import voiding_caveats
 from simlab.sweeps.job import as_met
 from simlab.sweeps.metrics import FIDELITIES
@@ -112,11 +112,8 @@ def _headroom_shares(methods: pd.DataFrame) -> pd.Series:
     return shares.where(methods["role"] != "tree")  # the oracle bounds chains alone
 
 
-def comparison_of(
-    trace: Trace, policies: Policies | None, profile: Profile, options: Options, with_usual: bool, grids: Grids
-) -> Comparison:
-    trace = as_met(trace, options)
-    entered = entrants(trace, policies, options, with_usual, grids)
+def comparison_of(trace: Trace, entered: Entrants, profile: Profile, options: Options) -> Comparison:
+    """For a trace in the order in which its requests are met."""
     parts = score_entrants(trace, entered, profile, options)
     known = {policy.spec: policy for scores in parts for policy in scores.policies}
     table, request_ms, plain_ms = _answered(parts, trace)
@@ -193,4 +190,5 @@ def compare(
     """
     settled, opened = Options(**options), load_trace(trace)
     profile = load_profile(hardware, draft_ms=draft_ms, target_ms=target_ms)
-    return comparison_of(opened, policies, profile, settled, with_usual, "usual")
+    met = as_met(opened, settled)
+    return comparison_of(met, entrants(met, policies, settled, with_usual, "usual"), profile, settled)

@@ -1,15 +1,17 @@
 """Which settings enter a comparison, and their scores on each request."""
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from simlab.errors import Unanswerable
+from simlab.errors import SimlabError, Unanswerable, suggest
 from simlab.hardware.profile import Profile
 from simlab.options import Options
 from simlab.policies import BUILT_IN, Oracle, Setting, Static
 from simlab.policies.grids import bare_name, each_given
-from simlab.policies.specs import Policies, parse_grid
+from simlab.policies.specs import Policies, parse_grid, parse_policy
 from simlab.policies.traits import role_of
 from simlab.sweeps.folds import in_folds
+from simlab.sweeps.job import Decoding
 from simlab.sweeps.metrics import AT
 from simlab.sweeps.running import Scores, score_trace
 from simlab.sweeps.sweep import default_policies
@@ -49,6 +51,20 @@ def entrants(trace: Trace, policies: Policies | None, options: Options, with_usu
     names = [policy.name for policy in (*always, *(own[0] for own in named))]
     needed: list[list[Setting]] = [[Static(k=0)], *([policy] for policy in given), *named]
     return Entrants(parse_grid([Static(k=0), always, named, given]), needed, list(dict.fromkeys(names)))
+
+
+def setting_named(name: str, entered: Collection[Setting], trace: Trace, options: Options) -> Setting:
+    """For --show-policy: a setting that entered, a method's first, or any built-in one. The trace must answer it."""
+    name, family = name.strip(), name.partition(":")[0].strip()
+    found = next((setting for setting in entered if name in (setting.spec, setting.name)), None)
+    if found is None and family.lower() not in BUILT_IN:
+        raise SimlabError(
+            "--show-policy takes a method of this report, a setting as its sweep.csv names it, or a built-in policy, "
+            f"and '{name}' is none of them. {suggest(family, [*(setting.name for setting in entered), *BUILT_IN])}"
+        )
+    found = found or in_folds([parse_policy(name)], trace, options)[0]
+    Decoding(trace.header, options).check(found, trace.source)
+    return found
 
 
 def score_entrants(trace: Trace, entered: Entrants, profile: Profile, options: Options) -> list[Scores]:

@@ -6,14 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from simlab.errors import SimlabError, suggest
-from simlab.policies import BUILT_IN, Setting, Static
-from simlab.policies.specs import parse_policy
+from simlab.policies import Setting, Static
 from simlab.reporting.diagnostics.easy_tokens import marks_of
 from simlab.reporting.diagnostics.speedups import job_of
 from simlab.statistics.comparison import Comparison
+from simlab.statistics.entrants import setting_named
 from simlab.sweeps.ar_rival import Rival, best_length, twins
-from simlab.sweeps.folds import in_folds
 from simlab.sweeps.job import Decoding, Job
 from simlab.sweeps.replay import replay_setting
 from simlab.sweeps.scoring import Scorer
@@ -23,17 +21,9 @@ _WINDOW = 15  # tokens, of the moving share of easy ones
 
 def _chosen(comparison: Comparison, name: str | None) -> Setting:
     """A method's best setting, a setting that was compared, or any built-in one. By default, the fastest method's."""
-    methods = comparison.methods.set_index("family")
     name = comparison.best if name is None else name.strip()
-    if name in methods.index or name in comparison.policies:
-        return comparison.policies[methods["policy"].get(name, name)]
-    family = name.partition(":")[0]
-    if family.lower() not in BUILT_IN:
-        raise SimlabError(
-            f"--show-policy takes a method of this report, a setting as its sweep.csv names it, or a built-in policy, "
-            f"and '{name}' is none of them. {suggest(family, [*methods.index, *BUILT_IN])}"
-        )
-    return in_folds([parse_policy(name)], comparison.trace, comparison.options)[0]
+    spec = comparison.methods.set_index("family")["policy"].get(name, name)
+    return setting_named(spec, comparison.policies.values(), comparison.trace, comparison.options)
 
 
 def along_request(

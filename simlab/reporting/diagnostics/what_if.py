@@ -7,7 +7,8 @@ import pandas as pd
 
 from simlab.hardware.profile import load_profile
 from simlab.plots.what_if import NO_WINNER, NOT_MEASURED
-from simlab.statistics.comparison import RIVALS, Comparison
+from simlab.statistics.comparison import Comparison
+from simlab.statistics.verdict import RIVALS
 from simlab.sweeps.job import Decoding
 from simlab.sweeps.results import fastest_rows, table_of
 from simlab.sweeps.running import score_trace
