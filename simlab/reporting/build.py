@@ -1,27 +1,66 @@
 """`report`: runs an experiment and writes its folder."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from simlab.errors import checks_options
-from simlab.files import PathLike, guarded, write_text
+from simlab.files import OutputFolder, PathLike, guarded, write_text
 from simlab.progress import progress as progress_bar
 from simlab.reporting.cases import run_cases
-from simlab.reporting.experiment import experiment_of
-from simlab.reporting.figures import Planned, case_figures, overview_figures, write_figure
+from simlab.reporting.easel import Easel, easel
+from simlab.reporting.experiment import Experiment, experiment_of
+from simlab.reporting.figure_files import Planned, write_figure
+from simlab.reporting.figures import case_figures, overview_figures
 from simlab.reporting.folder import report_folder
+from simlab.reporting.latex import to_latex
 from simlab.reporting.manifest import write_manifest
-from simlab.reporting.page import Part, page_of
-from simlab.reporting.tables import Table, case_tables, main_table, to_latex
+from simlab.reporting.page import Check, Part, page_of, sections_of
+from simlab.reporting.tables import Table, case_tables, main_table
 from simlab.sweeps.results import announce, write_csv
 
 
-def _write_part(root: Path, folder: str, tables: list[Table], figures: Iterable[Planned]) -> Part:
+def _begin_part(root: Path, folder: str, tables: list[Table], figures: Iterable[Planned], drawing: Easel) -> Part:
+    """Hand over its figures to be drawn, and write its tables."""
+    part = Part(folder, tables, list(figures), {})
+    for planned in part.figures:
+        drawing.add(planned)
     for table in tables:
         write_text(root / folder / "tables" / f"{table.name}.tex", to_latex(table))
         write_csv(table.data, root / folder / "tables" / f"{table.name}.csv")
-    return Part(folder, tables, [(planned, write_figure(planned, root / folder / "figures")) for planned in figures])
+    return part
+
+
+def _write_figures(root: Path, parts: list[Part], drawing: Easel, progress: bool) -> None:
+    """`parts` are in the order in which they were begun. Each gets its `pictures`."""
+    figures = [(part, planned) for part in parts for planned in part.figures]
+    with progress_bar("Figures", len(figures), progress) as advance:
+        for place, files in drawing.finished():
+            part, planned = figures[place]
+            part.pictures[planned.name] = write_figure(planned, root / part.folder / "figures", files)
+            advance(1)
+
+
+@contextlib.contextmanager
+def writing_report(
+    experiment: Experiment, folder: OutputFolder, progress: bool = False, check: Check | None = None
+) -> Iterator[Path]:
+    """Write the report into `folder`. While its figures are drawn, the block may add files to the yielded folder."""
+    with easel() as drawing:
+        cases, notes = run_cases(experiment)
+        with folder.staged() as scratch:
+            parts = []
+            for case in cases:
+                figures = case_figures(case, cases)
+                parts.append(_begin_part(scratch, f"{case.slug}/", case_tables(case), figures, drawing))
+                write_csv(case.comparison.sweep, scratch / case.slug / "sweep.csv")
+            overall = _begin_part(scratch, "", [main_table(cases)], overview_figures(cases), drawing)
+            write_manifest(experiment, cases, scratch, folder.path)
+            sections = sections_of(experiment, cases)
+            yield scratch
+            _write_figures(scratch, [*parts, overall], drawing, progress and len(cases) > 1)
+            write_text(scratch / "index.html", page_of(experiment, sections, parts, overall, announce(notes), check))
 
 
 @checks_options
@@ -33,16 +72,5 @@ def report(source: Any, out: PathLike, *, progress: bool = False, **settings: An
     experiment's keys, such as `hardware`, `policies` and `seed`, and replace those of a file.
     """
     folder = report_folder(out)
-    experiment = experiment_of(source, folder.path, settings)
-    cases, notes = run_cases(experiment)
-    with folder.staged() as scratch:
-        parts = []
-        with progress_bar("Report", len(cases), progress and len(cases) > 1) as advance:
-            for case in cases:
-                write_csv(case.comparison.sweep, scratch / case.slug / "sweep.csv")
-                parts.append(_write_part(scratch, f"{case.slug}/", case_tables(case), case_figures(case, cases)))
-                advance(1)
-        overall = _write_part(scratch, "", [main_table(cases)], overview_figures(cases))
-        write_manifest(experiment, cases, scratch, folder.path)
-        write_text(scratch / "index.html", page_of(experiment, cases, parts, overall, announce(notes)))
-    return folder.path / "index.html"
+    with writing_report(experiment_of(source, folder.path, settings), folder, progress):
+        return folder.path / "index.html"

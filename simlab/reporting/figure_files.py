@@ -1,6 +1,7 @@
 """A figure of the report, and its files."""
 
 import base64
+import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from PIL import Image
 
 from simlab.files import atomic
 from simlab.plots.layout import fit, without_ligatures
-from simlab.plots.style import ONE_COLUMN, TWO_COLUMNS, drawing, save
+from simlab.plots.style import ONE_COLUMN, TWO_COLUMNS, as_bytes, drawing
 from simlab.sweeps.results import write_csv
 
 _PAGE, _PAGE_DPI = (4.8, 3.0), 250  # inches, of the picture on the page
@@ -31,24 +32,37 @@ class Planned(NamedTuple):
     height: float | None = None  # in inches, where it depends on the rows
 
 
-def _with_palette(picture: Image.Image) -> Image.Image:
-    small = picture.convert("RGB").quantize(_PAGE_COLOURS, Image.Quantize.MAXCOVERAGE)
+def _png(figure: Figure) -> bytes:
+    (canvas := FigureCanvasAgg(figure)).draw()
+    picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    small = picture.quantize(_PAGE_COLOURS, Image.Quantize.MAXCOVERAGE)
     small.putpalette([255 if level > 250 else level for level in small.getpalette() or ()])  # the paper stays white
-    return small
+    small.save(content := io.BytesIO(), "png")
+    return content.getvalue()
 
 
-def write_figure(planned: Planned, folder: Path) -> str:
-    """Write the data, a PDF at each width and a PNG. Returns the PNG as a data URL."""
-    write_csv(planned.data, folder / f"{planned.name}.csv")
+def drawn_files(planned: Planned) -> dict[str, bytes]:
+    """A PDF at each width and a PNG, by what follows the figure's name in the file's."""
+    files = {}
     with drawing():
         figure = Figure(dpi=_PAGE_DPI)
         planned.draw(planned.data, ax=(ax := figure.add_subplot()))
         without_ligatures(ax)
-        for suffix, (width, height) in (("1col", ONE_COLUMN), ("2col", TWO_COLUMNS)):
+        for ending, (width, height) in (("-1col.pdf", ONE_COLUMN), ("-2col.pdf", TWO_COLUMNS)):
             fit(ax, (width, planned.height or height))
-            save(figure, folder / f"{planned.name}-{suffix}.pdf")
+            files[ending] = as_bytes(figure, "pdf")
         fit(ax, (_PAGE[0], planned.height or _PAGE[1]))
-        (canvas := FigureCanvasAgg(figure)).draw()
-    with atomic(path := folder / f"{planned.name}.png") as scratch:
-        _with_palette(Image.fromarray(np.asarray(canvas.buffer_rgba()))).save(scratch, "png")
-    return "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+        return files | {".png": _png(figure)}
+
+
+def data_url(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def write_figure(planned: Planned, folder: Path, files: dict[str, bytes] | None = None) -> str:
+    """Write the data and the figure's `files`, which are drawn now if not given. Returns the PNG as a data URL."""
+    write_csv(planned.data, folder / f"{planned.name}.csv")
+    for ending, content in (files := files or drawn_files(planned)).items():
+        with atomic(folder / f"{planned.name}{ending}") as scratch:
+            scratch.write_bytes(content)
+    return data_url(files[".png"])

@@ -12,7 +12,7 @@ from simlab.reporting.cells import Table
 from simlab.reporting.diagnostics import job_of
 from simlab.reporting.experiment import Experiment
 from simlab.reporting.explorer import explorer_data
-from simlab.reporting.figures import Planned
+from simlab.reporting.figure_files import Planned
 from simlab.reporting.rankings import rankings
 from simlab.reporting.viewer import viewer_data
 
@@ -23,48 +23,66 @@ _PICTURE_BYTES = 4_500_000
 
 
 class Part(NamedTuple):
-    """The tables and figures of one case, or of all the cases together. Each figure comes with its data URL."""
+    """The tables and figures of one case, or of all the cases together."""
 
     folder: str  # within the report's, with a slash at its end unless it is empty
     tables: list[Table]
-    figures: list[tuple[Planned, str]]
+    figures: list[Planned]
+    pictures: dict[str, str]  # each figure's data URL, by its name
+
+
+class Check(NamedTuple):
+    """Predictions beside measurements, with which the demo's page opens."""
+
+    table: Table
+    picture: str  # a data URL
+    notes: list[str]
+
+
+class Section(NamedTuple):
+    """What a case's explorer and viewer work from. The cases of one trace share an explorer."""
+
+    case: Case
+    explorer: dict[str, Any] | None
+    explorer_number: int
+    profile: int  # its place in the explorer's list
+    viewer: dict[str, Any]
+    policies: dict[str, dict[str, Any]]
+
+
+def sections_of(experiment: Experiment, cases: list[Case]) -> list[Section]:
+    sections: list[Section] = []
+    for number, entry in enumerate(experiment.traces, 1):
+        own = [case for case in cases if case.entry is entry]
+        given = experiment.settings_of(entry).get("policies", [])
+        explorer = explorer_data(own, given, len(sections) + 1, _EXPLORER_BYTES // len(experiment.traces))
+        for place, case in enumerate(own):
+            viewer = viewer_data(case.comparison, job_of(case.comparison), _VIEWER_BYTES // len(cases))
+            sections.append(Section(case, explorer, number, place, viewer, explained_policies([case])))
+    return sections
 
 
 def _within_budget(parts: list[Part]) -> list[Part]:
-    """The parts, with the pictures that do not fit in the page named by their files. The leading ones go in first."""
-    pictures = [(part, planned, url) for part in parts for planned, url in part.figures]
-    pictures.sort(key=lambda picture: not picture[1].lead)
-    sizes = itertools.accumulate(len(url) for *_, url in pictures)
-    urls = {
-        (part.folder, planned.name): url if size <= _PICTURE_BYTES else ""
-        for (part, planned, url), size in zip(pictures, sizes)
-    }
+    """The parts, without the pictures that do not fit in the page. The leading ones go in first."""
+    figures = sorted(((part, planned) for part in parts for planned in part.figures), key=lambda one: not one[1].lead)
+    sizes = itertools.accumulate(len(part.pictures[planned.name]) for part, planned in figures)
+    fitting = {(part.folder, planned.name) for (part, planned), size in zip(figures, sizes) if size <= _PICTURE_BYTES}
     return [
-        part._replace(figures=[(planned, urls[part.folder, planned.name]) for planned, _ in part.figures])
+        part._replace(pictures={name: url for name, url in part.pictures.items() if (part.folder, name) in fitting})
         for part in parts
     ]
 
 
-def page_of(experiment: Experiment, cases: list[Case], parts: list[Part], overall: Part, notes: list[str]) -> str:
-    overall, *parts = _within_budget([overall, *parts])
-    explorers: list[dict[str, Any] | None] = []
-    sections: list[dict[str, Any]] = []
-    for entry in experiment.traces:
-        own = [case for case in cases if case.entry is entry]
-        given = experiment.settings_of(entry).get("policies", [])
-        explorers.append(explorer_data(own, given, len(sections) + 1, _EXPLORER_BYTES // len(experiment.traces)))
-        for place, case in enumerate(own):
-            sections.append(
-                {
-                    "case": case,
-                    "part": parts[len(sections)],
-                    "explorer": explorers[-1],
-                    "explorer_number": len(explorers),
-                    "profile": place,
-                    "viewer": viewer_data(case.comparison, job_of(case.comparison), _VIEWER_BYTES // len(cases)),
-                    "policies": explained_policies([case]),
-                }
-            )
+def page_of(
+    experiment: Experiment,
+    sections: list[Section],
+    parts: list[Part],
+    overall: Part,
+    notes: list[str],
+    check: Check | None,
+) -> str:
+    """`parts` has one for each of the `sections`."""
+    (overall, *parts), cases = _within_budget([overall, *parts]), [section.case for section in sections]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("simlab.reporting"), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -76,7 +94,8 @@ def page_of(experiment: Experiment, cases: list[Case], parts: list[Part], overal
         overall=overall,
         policies=explained_policies(cases),
         sections=sections,
-        explorers=explorers,
+        parts=parts,
         notes=notes,
+        check=check,
         version=__version__,
     )

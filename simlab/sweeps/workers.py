@@ -61,11 +61,16 @@ def _run_sent(key: str, packed: bytes) -> Any:
     return work()
 
 
+def core_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @contextlib.contextmanager
 def workers(scheduler: str | None = None) -> Iterator[Workers]:
     """Threads on this machine, which the compiled loops keep busy, or the workers of a Dask scheduler."""
     if scheduler is None:
-        count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = core_count()
         executor, ended = ThreadPoolExecutor(count), threading.Event()
         try:
             yield Workers(executor.submit, count, ended)
