@@ -64,7 +64,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert "Best dynamic" in result.stdout and "another pair's timings" in result.stderr, result.stderr
+    assert "Best dynamic" in result.stdout and "measured" in result.stdout, result.stderr
     assert (tmp_path / "d" / "sweep.png").exists() and (tmp_path / "d" / "index.html").stat().st_size < 10**7
 
 

@@ -1,5 +1,6 @@
 """report and demo."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,21 @@ from click.core import ParameterSource
 
 import simlab
 from simlab.cli import options as o
-from simlab.cli.output import say
+from simlab.cli.output import print_table, say
 from simlab.cli.sweep import print_sweep
+
+_MEASURED = {
+    "setting": ("setting", ""),
+    "predicted_speedup": ("predicted", ".2f"),
+    "measured_speedup": ("measured", ".2f"),
+    "noise": ("noise", ".1%"),
+    "error": ("error", "+.1%"),
+}
 
 
 @click.command()
 @click.argument("sources", nargs=-1, required=True, metavar="TRACE... | EXPERIMENT.toml | manifest.json")
-@click.option("--out", required=True, metavar="DIR")
+@click.option("--out", required=True, metavar="DIR", help="The folder for its page, figures, tables and data.")
 @click.option(
     "--policy",
     "policies",
@@ -27,19 +36,37 @@ from simlab.cli.sweep import print_sweep
 @click.option("--show-policy", metavar="SPEC", help="The policy to draw it under; a method's name gives its best.")
 @click.option("--concurrency", multiple=True, callback=o.numbers(int), help="Draw load curves, as in 1/4/16.")
 @click.option("--rate", multiple=True, callback=o.numbers(float), help="Likewise, in requests a second.")
-@click.option("--title")
+@click.option("--title", help="The heading of the page.")
 @o.group(o.profiles, o.drafter, o.schedule, o.batch_size, o.pricing)
 @click.pass_context
 def report(ctx: click.Context, sources: tuple[str, ...], out: str, **settings: Any) -> None:
-    """Write a results section: a page, figures, tables and data."""
+    """Write a results section: a page, figures, tables and data.
+
+    \b
+    Example:
+      simlab report smollm2-1.7b-135m-gguf --hardware cpu-llamacpp-native-smollm2-1.7b --out report
+    """
     given = {key: value for key, value in settings.items() if ctx.get_parameter_source(key) != ParameterSource.DEFAULT}
     say(f"Wrote {simlab.report(sources, out, progress=True, **given)}.")
 
 
 @click.command()
-@click.option("--out", default="out/demo", metavar="DIR")
+@click.option("--out", default="out/demo", metavar="DIR", help="The folder for its page, pictures and tables.")
 def demo(out: str) -> None:
-    """Sweep and report on a bundled trace. It needs no model."""
-    click.echo("The first run compiles the policies, which takes about half a minute.", err=True)
-    print_sweep(simlab.demo(out))
-    say(f"\nThe sweep is drawn in {Path(out, 'sweep.png')}. The full report is {Path(out, 'index.html')}.")
+    """See a prediction beside a real server's timings.
+
+    It replays a bundled trace, so it needs no model.
+
+    \b
+    Example:
+      simlab demo --out demo
+    """
+    table = simlab.demo(out)
+    measured = table.attrs["measured"]
+    say(f"{measured['caption']}\n")
+    print_table(measured["rows"], _MEASURED)
+    say("\n" + textwrap.fill(" ".join(measured["notes"]), 100))
+    say(f"\nReplay needs no server, so it can try any setting. These are on all {table['requests'].iloc[0]} prompts:\n")
+    print_sweep(table)
+    say(f"\nThe pictures are {Path(out, 'measured.png')} and {Path(out, 'sweep.png')}.")
+    say(f"The report is {Path(out, 'index.html')}.")

@@ -1,6 +1,5 @@
 """tune."""
 
-import re
 from typing import Any
 
 import click
@@ -17,12 +16,6 @@ _COLUMNS = {
     "tok_s": ("tokens/s", ".1f"),
     "expected_speedup": ("all prompts", ".2f"),
 }
-
-
-def _label(row: dict[str, Any]) -> str:
-    """The kind of setting, and the model's own flags where they are not 0."""
-    values = re.findall(r"--spec-draft-(n-max|n-min|p-min) ([\d.]+)", row["settings"])
-    return ", ".join([row["kind"], *(f"{name} {value}" for name, value in values if float(value))])
 
 
 @click.command()
@@ -52,6 +45,8 @@ def tune(as_json: bool, **arguments: Any) -> None:
     Example:
       simlab tune --target big.gguf --drafter small.gguf --out tuned -ngl 99
     """
+    from simlab.sweeps.as_timed import flags_label
+
     result = simlab.tune(progress=True, **gguf.gathered(arguments))
     if as_json:
         print_json(result.to_dict())
@@ -60,7 +55,9 @@ def tune(as_json: bool, **arguments: Any) -> None:
     say(
         counts + f" Timed these on {len(result.timed_on)} others, in {result.repeats} repeats:\n" * bool(result.repeats)
     )
-    print_table([row | {"kind": _label(row)} for row in result.to_dict()["timed"]], _COLUMNS)
+    print_table(
+        [row | {"kind": flags_label(row["kind"], row["settings"])} for row in result.to_dict()["timed"]], _COLUMNS
+    )
     say(f"\n{result.reason}\n\n{result.command if result.speculate else result.settings}\n")
     say(f"That took {result.seconds / 60:.1f} minutes. {arguments['out']}/tune.json has each setting's flags.")
     if result.report:

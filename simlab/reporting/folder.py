@@ -8,7 +8,8 @@ from simlab.files import OutputFolder, PathLike, head, read_text
 
 _ALWAYS = ("index.html", "manifest.json", "tables/main.tex", "tables/main.csv")
 _OF_CASES = re.compile(r"\d+-[^/]*/(sweep\.csv|(tables|figures)/[^/]+\.(csv|tex|pdf|png))|inputs/\d+/[^/]+\.parquet")
-_OF_DEMO = ("sweep.csv", "sweep.png")
+_OF_FIRST_DEMO = ("sweep.csv", "sweep.png")  # those that the demo of simlab 0.1.0 wrote too
+_OF_DEMO = (*_OF_FIRST_DEMO, "measured.csv", "measured.png")
 
 
 def report_folder(out: PathLike, *, demo: bool = False) -> OutputFolder:
@@ -25,7 +26,7 @@ def report_folder(out: PathLike, *, demo: bool = False) -> OutputFolder:
         if name == "manifest.json":
             return True
         in_layout = name in _ALWAYS or _OF_CASES.fullmatch(name) is not None
-        of_demo = name in _OF_DEMO and holds("index.html", "<title>simlab demo</title>")
+        of_demo = name in _OF_FIRST_DEMO and holds("index.html", "<title>simlab demo</title>")
         return (in_layout or of_demo) and holds("index.html", "Made by simlab")
 
     return OutputFolder(out, _ALWAYS + _OF_DEMO * demo, is_own, unlisted=["manifest.json"])

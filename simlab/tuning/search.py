@@ -3,7 +3,6 @@
 import itertools
 import math
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,17 +13,15 @@ from simlab.advice.recommend import drafting_of
 from simlab.drafters.specs import RECORDED, drafter_for, drafter_grid, spec_of
 from simlab.engines.llamacpp import ENGINE
 from simlab.engines.llamacpp.models import Models
-from simlab.errors import SimlabWarning
 from simlab.hardware.profile import Profile
-from simlab.policies.specs import parse_grid, parse_policy
-from simlab.sweeps.sweep import sweep
+from simlab.policies.specs import parse_policy
+from simlab.sweeps.as_timed import replayed
 from simlab.traces import Trace
 
 NGRAMS = ("ngram-simple", "ngram-map-k", "ngram-mod")  # in the order in which llama.cpp asks them
 _WHOLE = 64  # no n-gram drafter's usual settings offer more
 _P_MINS = "0..0.9..0.1"
 _STACKED_CAPS = (1, 2, 3, 4, 5, 7, 11, 15)
-_WORTH_COMPILING = 100_000  # tokens times settings; each kind of stack takes seconds to compile
 _STACK_MUST_GAIN = 1.01  # over the best single drafter; with so many settings, some stack gains less by luck
 _COLUMNS = ["kind", "drafter", "policy", "speedup", "tokens_per_round", "round_steps", "drafted", "accepted"]
 
@@ -38,20 +35,6 @@ class Candidate:
     estimate: float | None = None  # its speedup on the prompts that it was chosen on
     drafter: str | None = None
     policy: str | None = None
-
-
-def replayed(trace: Trace, profile: Profile, drafters: Sequence[str], policies: Sequence[str]) -> pd.DataFrame:
-    """A row for each drafter and policy. As in the server's own timings, each request's first token is left out."""
-    parts, settings = [], parse_grid(policies)
-    work = len(drafters) * len(settings) * sum(int(part.tokens.sum()) for part in trace.row_groups())
-    with warnings.catch_warnings(action="ignore", category=SimlabWarning):
-        for spec in drafters:
-            rows = sweep(trace, settings, profile, drafter=spec, compiled=work > _WORTH_COMPILING).assign(drafter=spec)
-            first_ms = rows["requests"] * profile.target_ms
-            catchup_ms = rows["requests"] * float(profile.catchup(1)) * (RECORDED in spec)
-            rows["speedup"] = (rows["baseline_ms"] - first_ms) / (rows["total_ms"] - first_ms - catchup_ms)
-            parts.append(rows.assign(round_steps=rows["total_ms"] / rows["rounds"] / profile.target_ms))
-    return pd.concat(parts, ignore_index=True)
 
 
 def settings_of(models: Models, trace: Trace, drafter: str, policy: str) -> str:

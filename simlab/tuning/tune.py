@@ -25,11 +25,12 @@ from simlab.prompts import Prompt, Prompts, read_prompts
 from simlab.recording.from_gguf import GgufRecording, Workload
 from simlab.recording.journal import Journal
 from simlab.recording.plan import Item
+from simlab.sweeps.as_timed import replayed
 from simlab.sweeps.results import announce, write_csv
 from simlab.tokens import TemplateArguments
 from simlab.traces import Trace
 from simlab.tuning.heads import MOST_RUNS, fit_head, head_finalists
-from simlab.tuning.search import Candidate, Search, defaults_of, replayed
+from simlab.tuning.search import Candidate, Search, defaults_of
 from simlab.tuning.timing import PLAIN, TOO_SHORT, Measured, Stopwatch, kept
 from simlab.tuning.verdict import Tuning, decide, with_expected
 
