@@ -46,7 +46,7 @@ def can_summarise(decoding: Decoding, setting: Setting) -> bool:
     return type(decoding.schedule) in (Sequential, Batched) and not depends
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda log, *_: 4 * len(log))
 def _summary(
     log: np.ndarray, offsets: np.ndarray, prompt_tokens: np.ndarray, groups: np.ndarray, count: int
 ) -> np.ndarray:
