@@ -7,6 +7,7 @@ import pytest
 from conftest import A6000, DATA, as_saved
 
 import simlab
+from simlab.engines.run import LoggedTree
 from simlab.registry import ENGINES, METHODS
 
 BENCH = """============ Serving Benchmark Result ============
@@ -313,3 +314,26 @@ def test_a_profile_charges_each_method_as_replay_does(method, drafting_ms):
     profile = simlab.Profile(draft_ms=2.0, backlog_ms=0.5, target_ms=20.0, verify_ms={4: 26.0})
     advice = simlab.advise(simlab.Run("vllm", "log", 1000, 3000, 1500, method=method), hardware=profile)
     assert at(advice, 3).round_ms == pytest.approx(26 + drafting_ms)
+
+
+def test_a_profile_charges_a_trees_rows_as_replay_does():
+    """Each of two rounds grows 3 steps and accepts 2 of its 5 nodes."""
+    profile = simlab.Profile(draft_ms=2.0, backlog_ms=0.5, target_ms=20.0, verify_ms={6: 26.0}, topk_factor={2: 1.5})
+    header = {"kind": "autoregressive", "max_new_tokens": 99, "trees": [{"topk": 2, "steps": 3}]}
+    ranks = [[0, 1]] * 5 + [[0]]
+    request = {"id": "a", "prompt": [5], "output": [7] * 6, "draft": [7] * 6, "trees": {"topk=2,steps=3": ranks}}
+    replayed = simlab.replay(simlab.Trace.from_requests(header, [request]), "tree:topk=2,steps=3,nodes=5", profile)
+    run = simlab.Run("sglang", "log", 1000, 3000, 2000, method="draft_model", tree=LoggedTree(3, 2, 6))
+    assert replayed.summary["total_ms"] / 2 == pytest.approx(26 + 2 * (1 + 2 * 1.5) + 2 * 0.5)
+    assert at(simlab.advise(run, hardware=profile), 3).round_ms == pytest.approx(replayed.summary["total_ms"] / 2)
+
+
+def test_a_profile_charges_the_confidences_that_p_min_reads():
+    def round_ms(signal_ms, **facts):
+        profile = simlab.Profile(draft_ms=2.0, target_ms=20.0, signal_ms=signal_ms)
+        run = simlab.Run("llamacpp", "log", 1000, accepted=1500, stated_k=6, method="draft_model", **facts)
+        return at(simlab.advise(run, hardware=profile), 6).round_ms
+
+    cut = {"drafted": 2000, "p_min": 0.6}  # it looks at 2 tokens that it keeps, and at 1 that it drops
+    assert round_ms(0.5, **cut) - round_ms(0.0, **cut) == pytest.approx(3 * 0.5)
+    assert round_ms(0.5, drafted=6000) == round_ms(0.0, drafted=6000)

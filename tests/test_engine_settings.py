@@ -108,3 +108,18 @@ def test_a_recording_notes_both_vocabularies(models):
 )
 def test_each_methods_flags_set_its_length(engine, drafting, flags):
     assert flags in ENGINES[engine].settings_at(4, drafting)
+
+
+@pytest.mark.parametrize("load", [{"concurrency": 0}, {"rate": 0}, {"max_batch": 0}])
+def test_a_load_of_zero_is_not_taken_for_one_request(live, load):
+    with pytest.raises(simlab.SimlabError, match="must lie|go with --concurrency"):
+        simlab.recommend(live, A6000, "vllm", **load)
+
+
+def test_of_lengths_with_the_same_rounds_the_shortest_is_recommended(live):
+    """With a free drafter and a flat profile, the lengths past the longest right draft differ only by rounding."""
+    profile = simlab.Profile(draft_ms=0.0, target_ms=52.6)
+    for row in range(len(live)):
+        one = live.take([row])
+        table = simlab.sweep(one, "static:k=1..16", profile)
+        assert simlab.recommend(one, profile, "vllm").policy == table["policy"][table["rounds"].idxmin()]

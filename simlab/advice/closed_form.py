@@ -17,6 +17,7 @@ from simlab.limits import MAX_DRAFT_TOKENS, check_range
 from simlab.options import Options
 from simlab.sweeps.caveats import profile_caveats
 from simlab.sweeps.results import announce
+from simlab.traces.tree_shape import TreeShape
 
 _DRAFT_MODEL_COST = Cost()
 
@@ -43,6 +44,15 @@ def cost_of(method: str | None) -> Cost:
     return known.cost if (known := known_method(method)) else _DRAFT_MODEL_COST
 
 
+def _charges(curve: Curve, method: str | None, k: int) -> Charges:
+    """What replay charges this drafter where its drafts are set to k tokens, or its trees to k steps."""
+    cost, tree = cost_of(method), curve.runs[0].tree
+    if tree:
+        return Charges(cost._replace(reads_accepted=True), tree=TreeShape(tree.topk, k))
+    width = k + 1 if curve.beliefs.drafts == "block" else 0
+    return Charges(cost._replace(width=width), reads_signals=curve.cut_short)
+
+
 def profile_pricing(profile: Profile, batch_size: int, method: str | None) -> Pricing:
     """A curve's mean step under a profile, at the profile's own context."""
 
@@ -51,12 +61,13 @@ def profile_pricing(profile: Profile, batch_size: int, method: str | None) -> Pr
         verified = np.full(len(curve.lengths), tree.tokens - 1) if tree else curve.drafted
         widths = np.arange(min(math.ceil(max(verified.max(), other_length)), MAX_DRAFT_TOKENS) + 1)
         loaded = profile.at_batch(batch_size, widths + 1)
-        costs, free = (Prices([loaded], Charges(cost)).costs(0) for cost in (cost_of(method), FREE))
+        charges = [_charges(curve, method, int(k)) for k in curve.lengths]
+        priced = {one: Prices([loaded], one).costs(0) for one in {*charges, Charges(FREE)}}
+        costs, free = priced[charges[0]], priced[Charges(FREE)]  # only the time of a pass depends on the length
         # A draft that is cut short has paid for the token that it dropped.
-        passes = np.minimum(curve.drafted + curve.cut_short, curve.lengths)
-        if curve.beliefs.drafts == "block":
-            passes = np.array([loaded.block_factor(k + 1) for k in curve.lengths])
-        own_ms = passes * costs.draft_ms + np.interp(verified, widths, costs.round_ms[widths])
+        passes = 1 if curve.beliefs.drafts == "block" else np.minimum(curve.drafted + curve.cut_short, curve.lengths)
+        own_ms = passes * np.array([priced[one].draft_ms for one in charges])
+        own_ms += np.interp(verified, widths, costs.round_ms[widths])
         own_ms += _any_in_batch(curve.acceptance.whole_share, batch_size) * costs.backlog_ms
         own_ms += batch_size * curve.acceptance.accepted.value * costs.accepted_ms
         step_ms = curve.drafting_share * own_ms + other_share * np.interp(other_length, widths, free.round_ms[widths])

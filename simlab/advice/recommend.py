@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from simlab.advice.recommendation import MOST_TIES, NEAR, PLAIN_SPEC, Recommendation, candidates
 from simlab.advice.under_load import search_under_load
@@ -23,7 +24,7 @@ from simlab.serving.sweep import loads_of
 from simlab.statistics.resampling import Resampler, widen
 from simlab.sweeps.job import Decoding, as_met
 from simlab.sweeps.metrics import AT, figures
-from simlab.sweeps.results import announce, caveats_of
+from simlab.sweeps.results import announce, caveats_of, fastest_rows
 from simlab.sweeps.running import Scores, score_trace
 from simlab.sweeps.workers import workers
 from simlab.traces import Trace, TraceLike, load_trace
@@ -65,7 +66,8 @@ def _choose(rules: Engine, drafting: Drafting, scores: Scores, prompts: np.ndarr
     preferred = {setting.spec for setting in rules.preferred([policies[row] for row in rows])}
     rows = [row for row in rows if policies[row].spec in preferred]
     table = figures(scores.sums[rows, 0], [job.is_modelled(policies[row]) for row in rows])
-    order = np.argsort(-table["speedup"], kind="stable")
+    first = fastest_rows(pd.DataFrame({"engine": engine, "speedup": table["speedup"]}), ["engine"]).index[0]
+    order = [first, *(index for index in np.argsort(-table["speedup"], kind="stable") if index != first)]
     top, best = {name: values[order[0]].item() for name, values in table.items()}, policies[rows[order[0]]]
     resampler = Resampler(len(prompts), job.options.seed, prompts=prompts)
     totals = resampler.totals(scores.request_ms[[0, *rows], 0])
@@ -203,14 +205,14 @@ def recommend(
     if not decoding.schedule.in_engines:
         raise SimlabError(f"None of these engines runs the {decoding.schedule.name} schedule.")
     sklearn = find_spec("sklearn") is not None if sklearn is None else sklearn
-    if concurrency or rate:
-        loads = loads_of(profile, concurrency or None, rate or None, max_batch=max_batch, prefill_chunk=prefill_chunk)
+    if any(given is not None and several(given) for given in (concurrency, rate)):
+        loads = loads_of(profile, concurrency, rate, max_batch=max_batch, prefill_chunk=prefill_chunk)
         if not rules.batches and loads[-1].slots > 1:
             raise SimlabError(f"{engine} speculates for one request at a time. Give --max-batch 1.")
         result = search_under_load(trace, rules, draftings, profile, cases[-1], sklearn, loads)
         result.notes = announce(notes + result.notes)
         return result
-    if max_batch or prefill_chunk:
+    if max_batch is not None or prefill_chunk is not None:
         raise SimlabError("--max-batch and --prefill-chunk go with --concurrency or --rate.")
     results = []
     for case in cases:
