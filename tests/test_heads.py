@@ -19,7 +19,7 @@ from mtp_checkpoints import FAMILIES, write_pair  # noqa: E402
 from tiny_heads import HEADS, TARGET, save_head, seeded_weights  # noqa: E402
 
 from simlab.models.heads import drafting, states  # noqa: E402
-from simlab.recording import heads  # noqa: E402
+from simlab.recording import heads, trees  # noqa: E402
 
 PROMPTS = HEADS / "prompts.jsonl"
 EXPECTED = [json.loads(line) for line in (HEADS / "expected.jsonl").read_text().splitlines()]
@@ -71,7 +71,7 @@ def test_exported_recordings_equal_the_authors_drafts(run, tmp_path):
 @pytest.mark.parametrize("name", ["eagle3", "dflash", "qwen", "gemma-edge"])
 def test_a_text_read_in_small_pieces_gives_the_same_drafts(recorded, monkeypatch, name):
     pair, whole = recorded(name)
-    monkeypatch.setattr(heads, "STARTS", 7)
+    monkeypatch.setattr(trees, "STARTS", 7)
     monkeypatch.setattr(heads, "BLOCK_ROWS", 20)
     monkeypatch.setattr(drafting, "PREFILL_TOKENS", 3)
     assert all_drafts(pair.record(PROMPTS, TOKENS, TOKENS, limit=2)) == all_drafts(whole)
@@ -187,11 +187,11 @@ def test_shards_completions_and_a_resumed_run_give_the_same_trace(tmp_path, monk
 
     read, done = heads.read_starts, []
 
-    def failing(session, item):
+    def failing(grower, item):
         done.append(item.id)
         if len(done) == 3:
             raise KeyboardInterrupt
-        return read(session, item)
+        return read(grower, item)
 
     monkeypatch.setattr(heads, "read_starts", failing)
     with pytest.raises(KeyboardInterrupt):

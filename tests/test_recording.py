@@ -173,6 +173,26 @@ def test_completions_need_only_the_drafter(models, write, tmp_path):
         assert tokens_of(simlab.record(None, drafter, completions=text, **SHORT)) == tokens_of(whole)
 
 
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [
+        ({"text": "w1 w2"}, {"template": "w3 {prompt}"}),
+        ({"text": "w1 w2", "system": "w3"}, {}),
+        ({"prompt": "w1", "messages": [{"role": "user", "content": "w1"}, {"role": "assistant", "content": None}]}, {}),
+        ({"prompt": "w1", "messages": ["w1", "w2"]}, {}),
+    ],
+)
+def test_a_record_with_no_completion_is_refused(models, write, record, options):
+    with pytest.raises(simlab.SimlabError, match="request '1': no completion"):
+        simlab.record(None, models.pair()[1], completions=write("c.jsonl", [record]), **options)
+
+
+def test_a_completion_follows_the_prompt_that_its_engine_saw(models, write):
+    table = write("c.csv", 'prompt,prompt_token_ids,text\nw1 w2,"[21, 5, 6]",w2\n')
+    (request,) = simlab.record(None, models.pair()[1], completions=table).requests()
+    assert (request["prompt"], request["output"]) == ([21, 5, 6], [6])
+
+
 def test_shards_merge_into_the_whole(models):
     options = {"temperature": 1.0, "seed": 3, **SHORT}
     shards = [simlab.record(*models.pair(), PROMPTS, shard=f"{index}/2", **options) for index in (1, 0)]

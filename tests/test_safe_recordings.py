@@ -76,3 +76,14 @@ def test_an_interrupted_recording_frees_its_output(record, run, models, monkeypa
         patch.setattr(recorder._Recording, "trace", lambda *arguments: 1 / 0)
         simlab.record(models.path(), None, "p.txt", max_new_tokens=4, out="t.parquet")
     assert "Resuming: 2 of 2" in run(*record, "--out", "t.parquet").stderr and kept
+
+
+def test_a_model_in_another_precision_does_not_resume_a_recording(models, tmp_path, monkeypatch):
+    def record(dtype):
+        simlab.record(simlab.Model(models.path(), dtype), None, ["w1"], max_new_tokens=4, out=tmp_path / "t.parquet")
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(recorder._Recording, "trace", lambda *arguments: 1 / 0)
+        record("bfloat16")
+    with pytest.raises(SimlabError, match="dtype = 'bfloat16', not 'float32'"):
+        record("float32")

@@ -17,8 +17,8 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from simlab.hardware.shapes.head import OWN
 from simlab.models.heads import open_head
-from simlab.models.heads.checkpoint import OWN
 from simlab.models.model import Model
 
 _WORDS = ["<pad>", "<eos>", "<unk>", "<mask>", *(f"w{index}" for index in range(28))]

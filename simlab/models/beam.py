@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from simlab.errors import SimlabError
+from simlab.models.sampling import check_not_nan
 from simlab.traces.tree_shape import TreeShape
 
 # Given tokens and the rows of the last call that they follow, the logits [rows, vocabulary] after each.
@@ -68,6 +69,5 @@ def grow_forest(
             beam = chosen + sum(level[0].shape[1] for level in levels[:-1])
             logits = step(tokens.gather(1, chosen).flatten(), rows.flatten())
     forest = Forest(shape, *(torch.cat(parts, 1) for parts in zip(*levels)))
-    if forest.scores.isnan().any():
-        raise SimlabError("The drafter's logits overflowed to NaN. Use --dtype bfloat16 or float32.")
+    check_not_nan(forest.scores, "drafter")
     return forest

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,12 @@ class Sampling:
         return self.distribution(logits) if self.samples_drafts else logits.float().softmax(-1)
 
 
+def check_not_nan(values: torch.Tensor, role: str) -> None:
+    """`values` come from the logits of the model that has this role."""
+    if values.isnan().any():
+        raise SimlabError(f"The {role}'s logits overflowed to NaN. Use --dtype bfloat16 or float32.")
+
+
 def draw(weights: torch.Tensor, uniforms: Any) -> torch.Tensor:
     """One token from each row of `weights`, which need not sum to 1, by inverting its distribution function."""
     exact = torch.float32 if weights.device.type == "mps" else torch.float64
@@ -79,9 +86,20 @@ def signal_names(keep_top: int) -> list[str]:
 def describe(probs: torch.Tensor, tokens: torch.Tensor, keep_top: int) -> DraftColumns:
     """The tokens with all the signals that a trace keeps."""
     found = {name: signal(name, probs, tokens, keep_top) for name in signal_names(keep_top)}
-    if found["confidence"].isnan().any():
-        raise SimlabError("The drafter's logits overflowed to NaN. Use --dtype bfloat16 or float32.")
+    check_not_nan(found["confidence"], "drafter")
     return {"draft": tokens.tolist(), **{name: values.tolist() for name, values in found.items()}}
+
+
+def draft_one(
+    logits: torch.Tensor, sampling: Sampling, random: np.random.Generator, wanted: Container[str], keep_top: int
+) -> tuple[torch.Tensor, dict[str, Any], torch.Tensor | None]:
+    """A live drafter's choice from logits [1, vocabulary]: the column, its `wanted` signals, and, if it was sampled,
+    the distribution. A live run is timed, so nothing is worked out that is not needed."""
+    names, sampled = [name for name in signal_names(keep_top) if name in wanted], sampling.samples_drafts
+    probs = sampling.draft_distribution(logits) if sampled or names else logits
+    column = draw(probs, [random.random()]) if sampled else probs.argmax(-1)
+    signals = {name: signal(name, probs, column, keep_top).tolist()[0] for name in names}
+    return column, signals, probs if sampled else None
 
 
 def empty_draft(keep_top: int) -> DraftColumns:

@@ -8,7 +8,7 @@ from typing import Any
 from simlab import bundled
 from simlab.errors import SimlabError, warn
 from simlab.models.model import Model
-from simlab.prompts import Prompt
+from simlab.prompts import PROMPT_FIELDS, Prompt
 from simlab.recording.plan import Item
 from simlab.records import first_line, is_parquet, parse_json
 from simlab.tokens import PromptEncoder, token_texts
@@ -44,19 +44,34 @@ def from_trace(trace: Trace, vocabulary: Model, limit: int | None) -> list[Item]
     return [Item(request["id"], request.get("group"), request["prompt"], request["output"]) for request in requests]
 
 
-def _completion(prompt: Prompt, source: Path) -> Any:
-    fields = prompt.fields
-    for name in (*_ID_FIELDS, *_TEXT_FIELDS):
-        value = fields.get(name)
-        if name in _ID_FIELDS and isinstance(value, str) and value.startswith("["):
-            value = parse_json(value, f"{source}, request '{prompt.id}'")
-        if isinstance(value, list) and value and all(type(token) is int and token >= 0 for token in value):
-            return value
-        if name in _TEXT_FIELDS and isinstance(value, str) and value and value != prompt.content:
-            return value
-    messages = fields.get("messages")
-    if isinstance(messages, list) and len(messages) > 1 and messages[-1].get("role") == "assistant":
-        return messages[-1]["content"]
+def _ids(prompt: Prompt, name: str, source: Path) -> list[int] | None:
+    """The token ids in this field of the prompt's record, if it holds any. A table's cell holds them as text."""
+    value = prompt.fields.get(name)
+    if isinstance(value, str) and value.startswith("["):
+        value = parse_json(value, f"{source}, request '{prompt.id}'")
+    are_ids = isinstance(value, list) and value and all(type(token) is int and token >= 0 for token in value)
+    return value if are_ids else None
+
+
+def _texts(prompt: Prompt) -> list[Any]:
+    """Whatever in the prompt's record may be its completion's text, the likeliest first."""
+    fields = dict(prompt.fields)
+    # The field `text` can hold either. It is the prompt if the prompt contains it and no other field gives one.
+    has_own_field = any(fields.get(name) for name in PROMPT_FIELDS if name != "text")
+    if not has_own_field and isinstance(prompt.content, str) and str(fields.get("text")) in prompt.content:
+        fields["text"] = None
+    found, messages = [fields.get(name) for name in _TEXT_FIELDS], fields.get("messages")
+    last = messages[-1] if isinstance(messages, list) and len(messages) > 1 else None
+    return [*found, last.get("content")] if isinstance(last, dict) and last.get("role") == "assistant" else found
+
+
+def _completion(prompt: Prompt, source: Path) -> list[int] | str:
+    for name in _ID_FIELDS:
+        if ids := _ids(prompt, name, source):
+            return ids
+    for text in _texts(prompt):
+        if isinstance(text, str) and text and text != prompt.content:
+            return text
     raise SimlabError(
         f"{source}, request '{prompt.id}': no completion. Give its text as 'completion', "
         "or its token ids as 'output_token_ids'."
@@ -67,13 +82,12 @@ def from_prompts(prompts: list[Prompt], source: Path, encoder: PromptEncoder, eo
     """The items, and how many of them had to be tokenised again."""
     items, retokenised = [], 0
     for prompt in prompts:
-        output = _completion(prompt, source)
-        if isinstance(output, str):
-            output, retokenised = encoder.model.tokenizer.encode(output, add_special_tokens=False), retokenised + 1
+        found = _completion(prompt, source)
+        output = encoder.model.tokenizer.encode(found, add_special_tokens=False) if isinstance(found, str) else found
+        retokenised += isinstance(found, str)
         if eos and prompt.fields.get("finish_reason") == "stop" and not set(output) & set(eos):
             output = [*output, eos[0]]  # engines leave the EOS out of the text
-        ids = prompt.fields.get("prompt_token_ids")
-        exact = replace(prompt, content=ids) if isinstance(ids, list) and ids else prompt
+        exact = replace(prompt, content=_ids(prompt, "prompt_token_ids", source) or prompt.content)
         items.append(Item(prompt.id, prompt.group, encoder.encode(exact), output))
     if retokenised:
         warn(

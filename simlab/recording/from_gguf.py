@@ -10,21 +10,16 @@ from typing import Any
 
 from simlab.engines.llamacpp.build import ServerFlags
 from simlab.engines.llamacpp.models import Models, ServerTokenizer
-from simlab.engines.llamacpp.process import Refused, Server
 from simlab.errors import SimlabError, checks_options
-from simlab.files import PathLike, guarded, is_stream, plain_name, reserve, scratch_folder
+from simlab.files import PathLike, guarded, reserve
 from simlab.limits import MAX_DRAFT_TOKENS, MAX_REQUEST_TOKENS, check_range, check_sampling
 from simlab.progress import progress as progress_bar
 from simlab.prompts import Prompt, Prompts, read_prompts
-from simlab.recording.journal import Journal
-from simlab.recording.plan import DEFAULT_NEW_TOKENS, Item, drafted_ids, shard_of
+from simlab.recording.journal import Journal, destination
+from simlab.recording.plan import DEFAULT_NEW_TOKENS, Item, drafted_ids, origin_of, shard_of
+from simlab.recording.served_drafts import ServedDraftModel
 from simlab.tokens import PromptEncoder, TemplateArguments, text_pieces, token_texts
 from simlab.traces import Trace
-
-_COLUMNS = ("draft", "confidence", "top10_mass")
-_GREEDY = {"cache_prompt": True, "n_probs": 10, "samplers": ["top_k"], "top_k": 1}  # as llama.cpp drafts
-_SURE_BIAS = 1000
-Guess = tuple[int, float, float]  # a value for each of _COLUMNS
 
 
 @dataclass(frozen=True)
@@ -54,71 +49,6 @@ class Workload:
         return self.sampling | own if self.temperature else {}
 
 
-def _guess(entry: dict[str, Any]) -> Guess:
-    top = entry["top_logprobs"]
-    odds = [math.exp(item["logprob"]) for item in top]
-    return top[0]["id"], min(odds[0], 1.0), min(sum(odds), 1.0)
-
-
-class _DraftModel:
-    """Asks a server that runs the draft model what it would draft."""
-
-    def __init__(self, server: Server, letter: int) -> None:
-        self._server, self._letter = server, letter
-
-    def _some(self, context: list[int], most: int) -> list[Guess]:
-        """One token or more.
-
-        The server stops at an EOS. It lists no odds for a token that ends within a character, and refuses a text that
-        begins within one.
-        """
-        try:
-            reply = self._server.complete(context, most, **_GREEDY)
-        except Refused:
-            reply = {"tokens": []}
-        guesses = []
-        for token, entry in zip(reply["tokens"], reply.get("completion_probabilities") or ()):
-            if entry["id"] != token:
-                break
-            guesses.append(_guess(entry))
-            if guesses[-1][0] != token:  # a tie, or a flag that bans a token
-                break
-        if guesses:
-            return guesses
-        # The odds that it lists are from before any bias, so they can be had by forcing a plain letter.
-        forced = self._server.complete(context, 1, logit_bias=[[self._letter, _SURE_BIAS]], **_GREEDY)
-        return [_guess(forced["completion_probabilities"][0])]
-
-    def after(self, context: list[int], begun: list[Guess], count: int) -> list[Guess]:
-        """Its first `count` tokens after `context`, of which `begun` are known."""
-        guesses = begun[:count]
-        while len(guesses) < count:
-            guesses += self._some(context + [guess[0] for guess in guesses], count - len(guesses))
-        return guesses[:count]
-
-    def record(self, item: Item, depth: int, max_new_tokens: int) -> dict[str, Any]:
-        """Its own text follows the output up to a wrong token, and from there on is that position's branch.
-
-        llama.cpp drafts on behind an EOS, so a final one has a branch even if it is right.
-        """
-        spine: list[Guess] = []
-        branches: dict[str, Any] = {}
-        ahead: list[Guess] = []
-        for at, token in enumerate(item.output):
-            context, reach = item.prompt + item.output[:at], max(min(depth, max_new_tokens - at - 1), 1)
-            ahead = ahead or self._some(context, reach)
-            spine.append(ahead[0])
-            if ahead[0][0] == token and (at + 1 < len(item.output) or reach == 1):
-                ahead = ahead[1:]
-            else:
-                branches[str(at)], ahead = _columns(self.after(context, ahead, reach)[1:]), []
-        return _columns(spine) | {"branches": branches}
-
-
-def _columns(guesses: list[Guess]) -> dict[str, Any]:
-    return {name: [guess[index] for guess in guesses] for index, name in enumerate(_COLUMNS)}
-
-
 class GgufRecording:
     """The stages of one recording. Each leaves out what the journal already holds.
 
@@ -130,13 +60,8 @@ class GgufRecording:
         self, models: Models, workload: Workload, depth: int, show: bool, deadline_s: float = math.inf
     ) -> None:
         check_range("--depth", depth, 1, MAX_DRAFT_TOKENS)
-        self.models, self.workload, self._depth, self._show, self._deadline_s = (
-            models,
-            workload,
-            depth,
-            show,
-            deadline_s,
-        )
+        self.models, self.workload = models, workload
+        self._depth, self._show, self._deadline_s = depth, show, deadline_s
         self.items: list[Item] = []
         self.start_s = 0.0  # that the target's server took to start
         self.header: dict[str, Any] = {"kind": "tokens", "target": models.target.name} | workload.sampling
@@ -205,7 +130,7 @@ class GgufRecording:
             return
         with self.models.serve_drafter(self._deadline_s) as server:
             tokenizer = ServerTokenizer(server, drafter)
-            model = _DraftModel(server, tokenizer.letter)
+            model = ServedDraftModel(server, tokenizer.letter)
             for item in self._in_turn(journal, "drafts", enough_s, least):
                 found = model.record(item, self._depth, self.workload.max_new_tokens)
                 journal.write("drafts", found | {"token_text": token_texts(tokenizer, {*drafted_ids(found)})}, item)
@@ -265,11 +190,10 @@ def record_gguf(
             "record it, give the Hugging Face models that it was made from."
         )
     recording = GgufRecording(models, workload, depth, progress)
-    recording.header |= {"prompts": plain_name(prompts).stem} if isinstance(prompts, str | Path) else {}
-    with scratch_folder() as scratch:
-        path = scratch / "trace" if out is None else Path(out)
+    recording.header |= origin_of(prompts)
+    with destination(out) as (path, folder):
         reserve(path)
-        with recording.journal(Journal.folder_for(scratch / "trace" if is_stream(path) else path)) as journal:
+        with recording.journal(folder) as journal:
             models.check_pair()
             recording.outputs(journal, found, shard)
             recording.drafts(journal)

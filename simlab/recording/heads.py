@@ -1,6 +1,6 @@
 """A head's proposal from every output position. The target runs once more over the text, to give its states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,10 @@ from simlab.models.heads.drafting import HeadSession, Rows, head_session
 from simlab.models.sampling import DraftColumns, describe, draw, empty_draft
 from simlab.recording.autoregressive import couple
 from simlab.recording.plan import Item, Plan, Support
-from simlab.recording.trees import TreeRecorder
+from simlab.recording.trees import TreeRecorder, read_starts
 from simlab.traces.tree_shape import TreeShape
 
-STARTS = 128  # output positions that advance together, which bounds the memory of a long output
 BLOCK_ROWS = 256  # about this many rows go into a one-pass head's pass
-
-
-def read_starts(session: HeadSession, item: Item) -> Iterator[range]:
-    """Each run of output positions in turn, once the session can `begin` drafts from them."""
-    for low in range(1, len(item.output), STARTS):
-        starts = range(low, min(low + STARTS, len(item.output)))
-        session.read(item.prompt + item.output[: starts[-1]], len(starts))
-        yield starts
 
 
 class _Recorder:
@@ -98,8 +89,9 @@ def record_head(
     session = head_session(head)
     recorders = [_Recorder(session, item, plan, support, width) for width in widths or (None,)]
     first, *others = recorders
-    trees = TreeRecorder(HeadGrower(session), item, shapes)
-    for starts in read_starts(session, item):
+    grower = HeadGrower(session)
+    trees = TreeRecorder(grower, item, shapes)
+    for starts in read_starts(grower, item):
         for recorder in recorders:
             recorder.add(starts)
         trees.add(starts)

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from simlab.errors import SimlabError, warn
-from simlab.files import plain_name
 from simlab.models.model import Model
 from simlab.prompts import Prompts, read_prompts
 from simlab.recording import completions
 from simlab.recording.drafters import kind_of
-from simlab.recording.plan import DEFAULT_NEW_TOKENS, Item
+from simlab.recording.plan import DEFAULT_NEW_TOKENS, Item, origin_of
 from simlab.tokens import PromptEncoder
 from simlab.traces import TraceLike
 
@@ -34,10 +33,8 @@ def to_complete(
         raise SimlabError(f"'{target.name}' is no causal language model, so it cannot be the target.")
     encoder = PromptEncoder(target, **chat)
     items = [Item(prompt.id, prompt.group, encoder.encode(prompt)) for prompt in found]
-    origin = {"prompts": plain_name(prompts).stem} if isinstance(prompts, str | Path) else {}
-    return Inputs(
-        items, target.name, target, target.eos, max_new_tokens or DEFAULT_NEW_TOKENS, origin | encoder.header_fields()
-    )
+    origin = origin_of(prompts) | encoder.header_fields()
+    return Inputs(items, target.name, target, target.eos, max_new_tokens or DEFAULT_NEW_TOKENS, origin)
 
 
 def _stands_in(drafter: Model | None) -> bool:

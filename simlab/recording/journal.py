@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ import filelock
 import numpy as np
 
 from simlab.errors import SimlabError, warn
-from simlab.files import atomic, read_text, reading, unwatched, write_text, writing
+from simlab.files import PathLike, atomic, is_stream, read_text, reading, scratch_folder, unwatched, write_text, writing
 from simlab.files.names import SCRATCH_PREFIX
 from simlab.recording.plan import Item, Support
 from simlab.records import parse_json
@@ -19,6 +20,18 @@ from simlab.records import parse_json
 _LOCK = "simlab.lock"
 _OF_THE_RUN = ("settings.json", "target.json", "drafter.json")
 _OF_A_REQUEST = re.compile(r".+-[0-9a-f]{24}\.(json|npz)")
+
+
+@contextlib.contextmanager
+def destination(out: PathLike | None) -> Iterator[tuple[Path, Path]]:
+    """The path of a recording's trace, and the folder of its journal. All names that lead to one trace share a folder.
+
+    With no `out`, or where that is a pipe, the journal lasts only as long as the `with` block.
+    """
+    with scratch_folder() as scratch:
+        path = scratch / "trace" if out is None else Path(out)
+        beside = scratch / "trace" if is_stream(path) else Path(os.path.realpath(path)) if path.is_symlink() else path
+        yield path, beside.with_name(f"{beside.name}.partial")
 
 
 class Journal:
@@ -43,12 +56,6 @@ class Journal:
         except BaseException:
             self.__exit__()
             raise
-
-    @staticmethod
-    def folder_for(out: Path) -> Path:
-        """All names that lead to one trace share one folder."""
-        path = Path(os.path.realpath(out)) if out.is_symlink() else out
-        return path.with_name(f"{path.name}.partial")
 
     def __enter__(self) -> Self:
         return self

@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from simlab.errors import SimlabError
+from simlab.files import plain_name
+from simlab.prompts import Prompts
 
 if TYPE_CHECKING:
     from simlab.models.sampling import Sampling
@@ -58,6 +61,11 @@ def drafted_ids(fields: Any) -> Iterator[int]:
     for part in fields.values() if isinstance(fields, dict) else fields:
         if isinstance(part, dict) or (isinstance(part, list) and part and isinstance(part[0], dict)):
             yield from drafted_ids(part)
+
+
+def origin_of(prompts: Prompts) -> dict[str, Any]:
+    """The header's key that names the file of prompts, if they came from one."""
+    return {"prompts": plain_name(prompts).stem} if isinstance(prompts, str | Path) else {}
 
 
 def shard_of(items: list[Item], shard: str) -> tuple[list[Item], dict[str, Any]]:

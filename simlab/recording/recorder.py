@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from simlab.errors import SimlabError, checks_options
-from simlab.files import PathLike, guarded, is_stream, reserve, scratch_folder, tagged
+from simlab.files import PathLike, guarded, reserve, tagged
 from simlab.limits import MAX_BATCH_SIZE, MAX_DRAFT_TOKENS, MAX_REQUEST_TOKENS, check_range
 from simlab.models.kernels import batched_kernels
 from simlab.models.model import Model, ModelLike, as_model, is_out_of_memory, versions
@@ -18,7 +17,7 @@ from simlab.prompts import Prompts
 from simlab.recording import inputs
 from simlab.recording.drafters.base import BlockSizes, ModelDrafter, Settings, as_block_sizes
 from simlab.recording.entry import record as record
-from simlab.recording.journal import Journal
+from simlab.recording.journal import Journal, destination
 from simlab.recording.plan import Plan, drafted_ids, shard_of
 from simlab.recording.setup import Setup
 from simlab.recording.target import generate_outputs
@@ -172,13 +171,12 @@ def record_thresholds(
         setups[0].check_length(len(item.prompt) + given.max_new_tokens, item.id, completions is None or keeps_target)
 
     plan = Plan(given.max_new_tokens, depth, given.eos, given.vocabulary.vocab_size, sampling, keep_top, batch_size)
-    with scratch_folder() as scratch, contextlib.ExitStack() as held, contextlib.ExitStack() as loaded:
-        path = scratch / "trace" if out is None else Path(out)
+    dtypes = dict.fromkeys(model.dtype for model in (given.vocabulary, small) if model)  # a Model has its own
+    with destination(out) as (path, folder), contextlib.ExitStack() as held, contextlib.ExitStack() as loaded:
         tags = [setup.drafter.variant if setup.drafter else "" for setup in setups]
         finals = [tagged(path, tag) for tag in tags] if len(tags) > 1 else [path]
         reserve(*finals)
-        folder = Journal.folder_for(scratch / "trace" if is_stream(path) else path)
-        journal = held.enter_context(Journal(folder, headers[0] | {"dtype": dtype}))
+        journal = held.enter_context(Journal(folder, headers[0] | {"dtype": " and ".join(dtypes)}))
         recording, traces = _Recording(given, plan, journal, progress), []
         # A model that the caller passed in stays loaded. One that was loaded here goes as soon as its work is done.
         if given.vocabulary is not target and given.vocabulary is not small:

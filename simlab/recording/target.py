@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from simlab.errors import SimlabError
 from simlab.models.caches import is_attention, is_simple, join, keep_rows
 from simlab.models.model import Model
-from simlab.models.sampling import draw
+from simlab.models.sampling import check_not_nan, draw
 from simlab.models.session import Session
 from simlab.recording.plan import Item, Plan, Support
 
@@ -71,8 +70,7 @@ def _decode(
         (item, [], [], plan.sampling.generator(item.id, 0)) for item in items
     ]
     while True:
-        if decoder.logits.isnan().any():
-            raise SimlabError("The target's logits overflowed to NaN. Use --dtype bfloat16 or float32.")
+        check_not_nan(decoder.logits, "target")
         if plan.sampling.temperature:
             probs = plan.sampling.distribution(decoder.logits)
             tokens = draw(probs, [random.random() for *_, random in running]).tolist()

@@ -1,13 +1,21 @@
 """Where the target's output lies in the tree that would grow from each of its positions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from simlab.models.growers import Grower
 from simlab.recording.plan import Item
 from simlab.traces.tree_shape import TreeShape
 
-STARTS = 128  # output positions whose first logits are held at once
+STARTS = 128  # output positions that advance together, which bounds the memory of a long output
+
+
+def read_starts(grower: Grower, item: Item) -> Iterator[range]:
+    """Each run of output positions in turn, once the drafter has read far enough to draft from them."""
+    for low in range(grower.first_start, len(item.output), STARTS):
+        starts = range(low, min(low + STARTS, len(item.output)))
+        grower.read(item.prompt + item.output[: starts[-1]], len(starts))
+        yield starts
 
 
 class TreeRecorder:
@@ -32,8 +40,6 @@ class TreeRecorder:
 
 def record_trees(grower: Grower, item: Item, shapes: Sequence[TreeShape]) -> dict[str, Any]:
     recorder = TreeRecorder(grower, item, shapes)
-    for low in range(grower.first_start, len(item.output), STARTS):
-        starts = range(low, min(low + STARTS, len(item.output)))
-        grower.read(item.prompt + item.output[: starts[-1]], len(starts))
+    for starts in read_starts(grower, item):
         recorder.add(starts)
     return recorder.fields()

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from simlab.models.caches import new_cache
 from simlab.models.heads.base import ChainHead, Head, OnePassHead, View
 from simlab.models.heads.states import TappedSession
-from simlab.models.session import PREFILL_TOKENS, new_cache
+from simlab.models.session import PREFILL_TOKENS
 
 
 @dataclass

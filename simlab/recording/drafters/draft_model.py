@@ -10,7 +10,7 @@ from simlab.drafters import Proposal, Proposer
 from simlab.models.growers import Grower, ModelGrower
 from simlab.models.model import Model
 from simlab.models.probes import Probe, ProbeKey, ProbeSizes, model_probes
-from simlab.models.sampling import Sampling, draw, signal, signal_names
+from simlab.models.sampling import Sampling, draft_one
 from simlab.models.session import Session, Trials
 from simlab.models.tree import tree_fits
 from simlab.recording.autoregressive import record_autoregressive
@@ -39,16 +39,13 @@ class DraftModelProposer(Proposer):
         length = len(sequence)
         settled = min(max(self._previous_length or length, length - _PENDING_TOKENS), length)
         self._previous_length = length
-        sequence, sampled = list(sequence), self._sampling.samples_drafts
-        wanted = tuple(name for name in signal_names(self._keep_top) if name in wanted)
+        sequence = list(sequence)
         while True:
             logits = self._session.logits(sequence, settled=settled)[:, : self._vocab_size]
             self.passes += 1
-            probs = self._sampling.draft_distribution(logits) if sampled or wanted else logits
-            token = draw(probs, [self._random.random()]) if sampled else probs.argmax(-1)
-            signals = {name: signal(name, probs, token, self._keep_top).tolist()[0] for name in wanted}
+            token, signals, probs = draft_one(logits, self._sampling, self._random, wanted, self._keep_top)
             sequence.append(int(token))
-            yield Proposal(sequence[-1], signals, probs[0] if sampled else None)
+            yield Proposal(sequence[-1], signals, None if probs is None else probs[0])
 
 
 class DraftModel(ModelDrafter):

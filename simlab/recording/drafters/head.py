@@ -20,7 +20,7 @@ from simlab.models.heads.states import TappedSession
 from simlab.models.kernels import batched_layers
 from simlab.models.model import Model
 from simlab.models.probes import Probe, ProbeKey, ProbeSizes
-from simlab.models.sampling import Sampling, draw, signal, signal_names
+from simlab.models.sampling import Sampling, draft_one
 from simlab.models.session import Session
 from simlab.recording.drafters.base import ModelDrafter, Settings
 from simlab.recording.heads import record_head
@@ -41,18 +41,15 @@ class HeadProposer(Proposer):
     def propose(self, sequence: list[int], wanted: tuple[str, ...]) -> Iterator[Proposal]:
         if len(sequence) == self._prompt_tokens:  # the first token is the target's own
             return
-        session, head, sampled = self._session, self._session.head, self._sampling.samples_drafts
-        usual = [name for name in signal_names(self._keep_top) if name in wanted]
+        session, head = self._session, self._session.head
         session.read(sequence)
         rows = session.begin(width=self._width)
         while True:
             self.passes = session.passes
-            probs = self._sampling.draft_distribution(rows.logits) if sampled or usual else rows.logits
-            column = draw(probs, [self._random.random()]) if sampled else probs.argmax(-1)
-            signals = {name: signal(name, probs, column, self._keep_top).tolist()[0] for name in usual}
+            column, signals, probs = draft_one(rows.logits, self._sampling, self._random, wanted, self._keep_top)
             signals |= {name: float(values) for name, values in rows.signals.items() if name in wanted}
             token = head.target_ids(column)
-            yield Proposal(int(token), signals, head.over_target_ids(probs)[0] if sampled else None)
+            yield Proposal(int(token), signals, None if probs is None else head.over_target_ids(probs)[0])
             if rows.last:
                 return
             rows = session.grow(rows, token)
