@@ -27,6 +27,7 @@ from simlab.hardware.profile import (
 )
 from simlab.hardware.roofline import roofline_profile as roofline_profile
 from simlab.importing.importer import import_logs as import_logs
+from simlab.live.decoded import Generation as Generation
 from simlab.live.decoder import Round as Round
 from simlab.live.device_check import (
     CheckedPair as CheckedPair,
@@ -34,7 +35,7 @@ from simlab.live.device_check import (
     check_device as check_device,
 )
 from simlab.live.generate import generate as generate
-from simlab.live.pair import Generation as Generation, Pair as Pair
+from simlab.live.pair import Pair as Pair
 from simlab.live.profiler import measure_profile as measure_profile
 from simlab.live.validation import validate as validate
 from simlab.models.model import Model as Model

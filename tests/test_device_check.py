@@ -56,6 +56,14 @@ def test_the_command_gives_a_verdict(run, only, models):
     assert "not available here" in run.error("check-device", "--device", "cuda:7")
 
 
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_drafter_with_no_model_is_checked_under_what_it_can_run(models, stacked):
+    target, model = models.pair()
+    drafter = simlab.Stack("lookup:ngram=2", model) if stacked else "lookup:ngram=2"
+    [pair] = simlab.check_device(target, drafter, ["w1 w2 w3 w1 w2"], max_new_tokens=12).pairs
+    assert pair.verdict == "same" and pair.rounds
+
+
 def test_a_recording_with_wrong_branches_is_caught(only, monkeypatch):
     only("draft model")
     extend = autoregressive._extend

@@ -214,6 +214,15 @@ def test_generate_and_validate_from_the_command_line(models, run, write, tmp_pat
     assert row["predicted_speedup"] == pytest.approx(simlab.replay(trace, "static:k=2", A6000).speedup)
 
 
+def test_a_target_that_overflows_is_refused_and_not_timed(models):
+    """Every argmax of NaN is the same token, so it would pass for a run whose drafts are all accepted."""
+    target = simlab.Model(models.path())
+    target.module.lm_head.weight.fill_(torch.nan)
+    for attempt in (simlab.generate, simlab.record):
+        with pytest.raises(simlab.SimlabError, match="target's logits overflowed"):
+            attempt(target, target, PROMPTS[:1], max_new_tokens=4)
+
+
 def test_a_departure_from_the_recording_is_placed(models, monkeypatch):
     judge = decoder.Decoder._judge
 

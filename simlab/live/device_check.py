@@ -11,8 +11,9 @@ from simlab.errors import SimlabError, SimlabWarning, checks_options, choose
 from simlab.files import scratch_folder, writing_scratch
 from simlab.hardware.profile import Profile
 from simlab.limits import MAX_REQUEST_TOKENS, check_range
+from simlab.live.decoded import Generation, first_difference
 from simlab.live.miniatures import MINIATURES, PROMPTS, Miniature
-from simlab.live.pair import Generation, Pair, first_difference
+from simlab.live.pair import Pair
 from simlab.live.profiler import measure_pair
 from simlab.live.validation import same_rounds
 from simlab.models.model import DTYPES, ModelLike, pick_device, versions
@@ -29,7 +30,7 @@ from simlab.traces import Trace
 Verdict = Literal["same", "close", "differs", "fails"]
 
 _DEPTH = 4
-_POLICIES = (f"static:k={_DEPTH}", f"confidence:threshold=0.4,max={_DEPTH}")
+_STATIC, _CONFIDENCE = f"static:k={_DEPTH}", f"confidence:threshold=0.4,max={_DEPTH}"
 _TREE = Tree(topk=2, steps=3, nodes=5)
 _GREEDY: dict[str, Any] = {"draft_sampling": "greedy"}
 _ANY_PROFILE = Profile(
@@ -89,7 +90,13 @@ def _is_tie(pair: Pair, before: list[int], tokens: list[int]) -> bool:
 
 
 def _grows_trees(pair: Pair) -> bool:
-    return pair.setup.drafter is not None and pair.setup.drafter.grows_trees and not pair.sampling.temperature
+    alone = pair.lookup is None and pair.setup.drafter
+    return bool(alone and alone.grows_trees and not pair.sampling.temperature)
+
+
+def _policies(pair: Pair) -> list[str]:
+    """One of each kind that the pair can run. A drafter with no model has no confidence."""
+    return [_STATIC, *[_CONFIDENCE] * (pair.drafter is not None), *[_TREE.spec] * _grows_trees(pair)]
 
 
 def _record(pair: Pair, prompts: Any, max_new_tokens: int, **options: Any) -> Trace:
@@ -122,13 +129,13 @@ def _differences(pair: Pair, trace: Trace, spec: str, runs: list[Generation]) ->
 
 
 def _tokens(trace: Trace) -> list[Any]:
-    return [trajectory(trace, _POLICIES[0], request["id"]) for request in trace.requests()]
+    return [trajectory(trace, _STATIC, request["id"]) for request in trace.requests()]
 
 
 def _check_pair(name: str, pair: Pair, prompts: Prompts, tokens: int, on_cpu: Pair | None = None) -> CheckedPair:
     trace, rounds = _record(pair, prompts, tokens), []
     found: list[tuple[Verdict, str]] = []
-    for spec in (*_POLICIES, _TREE.spec) if _grows_trees(pair) else _POLICIES:
+    for spec in _policies(pair):
         runs = [pair.decode(r["id"], r["prompt"], parse_policy(spec), tokens) for r in trace.requests()]
         rounds += [round_ for run in runs for round_ in run.rounds]
         if not pair.sampling.temperature:  # a sampled run matches its recording only in distribution

@@ -7,7 +7,8 @@ from simlab.drafters.specs import DrafterLike
 from simlab.errors import checks_options, warn
 from simlab.hardware.loading import optional_profile
 from simlab.hardware.profile import ProfileLike
-from simlab.live.pair import Generation, Pair
+from simlab.live.decoded import Generation
+from simlab.live.pair import Pair
 from simlab.models.model import ModelLike
 from simlab.policies import Static
 from simlab.policies.specs import PolicyLike, parse_policy

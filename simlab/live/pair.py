@@ -3,7 +3,6 @@
 import copy
 import itertools
 import time
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,12 @@ from simlab.errors import SimlabError, checks_options, warn
 from simlab.hardware.pricing import Prices, charges_for
 from simlab.hardware.profile import Profile
 from simlab.limits import MAX_REQUEST_TOKENS, check_range
+from simlab.live.decoded import Generation, as_text
 from simlab.live.decoder import Decoder, Round
 from simlab.live.trees import TreeDecoder, TreeProposer
 from simlab.models.masked import Bridge
 from simlab.models.model import ModelLike, as_model
-from simlab.models.sampling import Sampling
+from simlab.models.sampling import Sampling, check_not_nan
 from simlab.models.session import Session, Trials
 from simlab.models.tree_pass import MaskedPass, Walk, masked_pass_fits
 from simlab.models.unmasking import Unmasking
@@ -36,41 +36,7 @@ from simlab.recording.entry import record
 from simlab.recording.setup import Setup
 from simlab.sweeps.job import Decoding, check_costs
 from simlab.sweeps.replay import replay
-from simlab.sweeps.trajectory import Span, spans_of
-from simlab.tokens import text_pieces, token_texts
 from simlab.traces import Header, Trace
-
-
-@dataclass
-class Generation:
-    id: str
-    policy: str
-    tokens: list[int]
-    text: str
-    rounds: list[Round]
-    spans: list[Span]
-    prefill_ms: float
-    decode_ms: float
-    plain: "Generation | None" = None  # the same request with no speculation, where it was checked
-
-    @property
-    def tokens_per_second(self) -> float:
-        return 1000 * len(self.tokens) / self.decode_ms
-
-    @property
-    def departs_at(self) -> int | None:
-        """The first output position that differs from plain decoding."""
-        return first_difference(self.tokens, self.plain.tokens) if self.plain else None
-
-    def to_dict(self) -> dict[str, Any]:
-        names = ("id", "policy", "tokens", "text", "prefill_ms", "decode_ms", "tokens_per_second", "departs_at")
-        log = [round_._asdict() | {"drafted": len(round_.draft)} for round_ in self.rounds]
-        return {name: getattr(self, name) for name in names} | {"checked": self.plain is not None, "log": log}
-
-
-def first_difference(ours: list[int], theirs: list[int]) -> int | None:
-    differing = (index for index, (a, b) in enumerate(zip(ours, theirs)) if a != b)
-    return next(differing, None if len(ours) == len(theirs) else min(len(ours), len(theirs)))
 
 
 class _Scripted(Policy):
@@ -202,7 +168,9 @@ class Pair:
             return
         session, random, drafter = self.new_session(), self.sampling.generator("warm-up"), self.setup.drafter
         with torch.inference_mode():
-            sequence = [*prompt, int(session.logits(prompt).argmax())]
+            logits = session.logits(prompt)
+            check_not_nan(logits, "target")  # here, as a check in every round would be timed with it
+            sequence = [*prompt, int(logits.argmax())]
             if drafter:
                 proposer = drafter.proposer(session, self.sampling, random, self.options.cache_reuse)
                 proposer.prefill(prompt)
@@ -262,22 +230,23 @@ class Pair:
             self.memory.setdefault(spec, {}).setdefault("policy", {}),
             kind.draft_signals,
         )
-        with torch.inference_mode():
+        rounds, prefill_ms, decode_ms = self._timed(decoder, policy)
+        text, spans = as_text(self.target.tokenizer, prompt, rounds, trees=shape is not None)
+        tokens = [token for round_ in rounds for token in round_.emitted]
+        return Generation(request_id, spec, tokens, text, rounds, spans, prefill_ms, decode_ms)
+
+    @torch.inference_mode()
+    def _timed(self, decoder: Decoder, policy: Policy) -> tuple[list[Round], float, float]:
+        """The request's rounds, and the milliseconds of its prefill and of those rounds."""
+
+        def clock_ms() -> float:
             self.setup.synchronise()
-            began = time.perf_counter()
-            if len(prompt) > 1:  # the last token goes into the first round's pass
-                session.logits(prompt[:-1])
-            drafter.prefill(prompt)
-            self.setup.synchronise()
-            ready = time.perf_counter()
-            rounds = list(schedule.decode(decoder, policy))
-            self.setup.synchronise()
-            ended = time.perf_counter()
-        tokens, tokenizer = [token for round_ in rounds for token in round_.emitted], self.target.tokenizer
-        pieces = text_pieces(tokenizer, prompt, tokens)
-        texts = token_texts(tokenizer, {token for round_ in rounds for token in round_.draft[round_.accepted :]})
-        texts = dict.fromkeys(texts, "") if shape else texts  # a tree's other nodes spell no one text
-        spans = spans_of(pieces, [(r.start, r.accepted, [texts[t] for t in r.draft[r.accepted :]]) for r in rounds])
-        return Generation(
-            request_id, spec, tokens, "".join(pieces), rounds, spans, 1000 * (ready - began), 1000 * (ended - ready)
-        )
+            return 1000 * time.perf_counter()
+
+        began_ms = clock_ms()
+        if len(decoder.prompt) > 1:  # the last token goes into the first round's pass
+            decoder.target.logits(decoder.prompt[:-1])
+        decoder.drafter.prefill(decoder.prompt)
+        ready_ms = clock_ms()
+        rounds = list(self._decoding.schedule.decode(decoder, policy))
+        return rounds, ready_ms - began_ms, clock_ms() - ready_ms

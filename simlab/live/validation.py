@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from simlab import compiling
 from simlab.errors import SimlabError, SimlabWarning, checks_options
 from simlab.hardware.profile import Profile, ProfileLike, load_profile
 from simlab.limits import MAX_DRAFT_TOKENS, check_range
-from simlab.live.pair import Generation, Pair, first_difference
+from simlab.live.decoded import Generation, first_difference
+from simlab.live.pair import Pair
 from simlab.live.profiler import WIDTHS, measure_pair
 from simlab.models.model import ModelLike
 from simlab.policies import Setting, Static, Tree
@@ -58,6 +60,53 @@ def same_rounds(run: Generation, predicted: pd.DataFrame) -> bool:
     return live == predicted[["start", "drafted", "accepted", "passes"]].to_numpy().tolist()
 
 
+@dataclass
+class _Timed:
+    """A setting, and what its live runs have given. `expected` has replay's rounds for each request."""
+
+    policy: Setting
+    expected: dict[Any, pd.DataFrame]
+    decode_ms: np.ndarray  # this and `tokens` are for each repeat
+    tokens: np.ndarray
+    rounds: int = 0  # in one repeat
+    rounds_match: bool = True
+    departures: dict[str, int] = field(default_factory=dict)  # where a request's output left the recorded one
+
+    @property
+    def token_ms(self) -> np.ndarray:
+        return self.decode_ms / self.tokens
+
+    def run(self, pair: Pair, request: dict[str, Any], max_new_tokens: int, profile: Profile, repeat: int) -> None:
+        name, expected = request["id"], self.expected.get(request["id"])
+        policy = pair.scripted(expected) if traits(self.policy).planned else self.policy
+        run = pair.decode(name, request["prompt"], policy, max_new_tokens, profile)
+        self.decode_ms[repeat] += run.decode_ms
+        self.tokens[repeat] += len(run.tokens)
+        self.rounds += len(run.rounds) * (repeat == 0)
+        self.rounds_match &= expected is None or same_rounds(run, expected)
+        if (place := first_difference(run.tokens, request["output"])) is not None:
+            self.departures[name], self.rounds_match = place, False
+
+
+def _row(own: _Timed, plain: list[_Timed], result: Replay, predicted: dict[str, float]) -> dict[str, Any]:
+    first_ms, second_ms = (one.token_ms for one in plain)
+    plain_ms = (first_ms + second_ms) / 2
+    measured, each = plain_ms.mean() / own.token_ms.mean(), plain_ms / own.token_ms
+    return {
+        "policy": own.policy.spec,
+        "fidelity": result.summary["fidelity"],
+        "rounds_match": own.rounds_match,
+        "predicted_rounds": result.summary["rounds"],
+        "measured_rounds": own.rounds,
+        **predicted,
+        "measured_speedup": measured,
+        "error": predicted["predicted_speedup"] / measured - 1,
+        "flat_error": predicted["flat_speedup"] / measured - 1,
+        "noise": each.std(ddof=1) / measured if len(each) > 1 else abs(second_ms[0] / first_ms[0] - 1),
+        "departures": [{"id": name, "position": place} for name, place in own.departures.items()],
+    }
+
+
 @checks_options
 def validate(
     target: ModelLike,
@@ -101,47 +150,23 @@ def validate(
         sizes: dict[str, Any] = {"widths": widths, "context": context, "topks": [tree.topk for tree in trees]}
         profile = measure_pair(pair, long_context=0, batch_sizes=(), progress=progress, **sizes)
     predictions = [_predict(pair, trace, policy, profile) for policy in settings]
-    expected = [dict(list(result.rounds.groupby("id"))) for result, _ in predictions]
 
-    # Plain decoding takes part twice, as every speedup rests on it.
-    runners = [*settings, Static(k=0), Static(k=0)]
-    decode_ms, tokens = np.zeros((2, repeats, len(runners)))
-    matches, departures = [True] * len(settings), [{} for _ in runners]  # type: ignore[var-annotated]
-    live_rounds, random = np.zeros(len(runners), int), np.random.default_rng(0)
+    timed = [
+        _Timed(policy, dict(list(result.rounds.groupby("id"))), *np.zeros((2, repeats)))
+        for policy, (result, _) in zip(settings, predictions)
+    ]
+    plain = [_Timed(Static(k=0), {}, *np.zeros((2, repeats))) for _ in range(2)]  # twice, as every speedup rests on it
+    turns, random = timed + plain, np.random.default_rng(0)
     pair.decode("warm-up", requests[0]["prompt"], Static(k=2), min(max_new_tokens, 8))
-    with progress_bar("Live runs", repeats * len(requests) * len(runners), progress) as advance:
-        for repeat, request in ((repeat, request) for repeat in range(repeats) for request in requests):
-            if request is requests[0]:
-                pair.forget()
-            for index in random.permutation(len(runners)):
-                policy, name = runners[index], request["id"]
-                policy = pair.scripted(expected[index][name]) if traits(policy).planned else policy
-                run = pair.decode(name, request["prompt"], policy, max_new_tokens, profile)
-                decode_ms[repeat, index] += run.decode_ms
-                tokens[repeat, index] += len(run.tokens)
-                live_rounds[index] += len(run.rounds) * (repeat == 0)
-                if index < len(settings):
-                    matches[index] &= same_rounds(run, expected[index][name])
-                if (place := first_difference(run.tokens, request["output"])) is not None:
-                    departures[index][name] = place
-                advance(1)
+    with progress_bar("Live runs", repeats * len(requests) * len(turns), progress) as advance:
+        for repeat in range(repeats):
+            pair.forget()
+            for request in requests:
+                for index in random.permutation(len(turns)):
+                    turns[index].run(pair, request, max_new_tokens, profile, repeat)
+                    advance(1)
 
-    token_ms = decode_ms / tokens
-    plain_ms = token_ms[:, len(settings) :].mean(1)
-    rows = []
-    for index, (result, predicted) in enumerate(predictions):
-        measured, each = plain_ms.mean() / token_ms[:, index].mean(), plain_ms / token_ms[:, index]
-        rows.append(
-            {"policy": settings[index].spec, "fidelity": result.summary["fidelity"]}
-            | {"rounds_match": matches[index] and not departures[index]}
-            | {"predicted_rounds": result.summary["rounds"], "measured_rounds": int(live_rounds[index])}
-            | predicted
-            | {"measured_speedup": measured, "error": predicted["predicted_speedup"] / measured - 1}
-            | {"flat_error": predicted["flat_speedup"] / measured - 1}
-            | {"noise": each.std(ddof=1) / measured if repeats > 1 else abs(token_ms[0, -1] / token_ms[0, -2] - 1)}
-            | {"departures": [{"id": name, "position": place} for name, place in departures[index].items()]}
-        )
-    table = pd.DataFrame(rows)
+    table = pd.DataFrame([_row(own, plain, *prediction) for own, prediction in zip(timed, predictions)])
     table.attrs = {"profile": profile} | {
         f"mean_{c}": float(table[c].abs().mean()) for c in ("error", "flat_error", "noise")
     }
