@@ -12,6 +12,7 @@ from pathlib import Path
 
 import fake_llama_server as fake
 import gguf
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -21,7 +22,7 @@ from simlab.engines.llamacpp.gguf import Gguf
 from simlab.engines.llamacpp.models import Models
 from simlab.recording.from_gguf import Workload
 from simlab.recording.plan import Item
-from simlab.tuning import tune as tuning
+from simlab.tuning import stages, timing
 from simlab.tuning.timing import Stopwatch
 from simlab.tuning.verdict import decide, with_expected
 
@@ -80,7 +81,7 @@ class Machine:
 def machine(tmp_path, monkeypatch):
     found = Machine(tmp_path)
     monkeypatch.setenv("FAKE_LOG", str(found.log))
-    monkeypatch.setattr(tuning, "_REPORT_SECONDS", 10**9)  # tests/test_tune_server.py makes one
+    monkeypatch.setattr(stages, "_REPORT_SECONDS", 10**9)  # tests/test_tune_server.py makes one
     yield found
     assert not found.running
 
@@ -123,11 +124,12 @@ def test_a_run_stopped_late_goes_on_and_a_finished_one_is_replaced(machine, monk
         patch.setattr(Stopwatch, "compare", interrupt)
         machine.tune(None, limit=4)
     starts = len(machine.starts)
-    monkeypatch.setattr(tuning, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr(stages, "_REPORT_SECONDS", 0)
     first = machine.tune(None, limit=4)
     assert len(machine.starts) - starts == 1 + len(first.timed)  # one to tokenise, and none to profile
-    assert first.report.exists() and not first.speculate
-    monkeypatch.setattr(tuning, "_REPORT_SECONDS", 10**9)
+    assert "<title>target.gguf with n-gram drafting</title>" in first.report.read_text() and not first.speculate
+    assert " on llama-server" in first.report.read_text()
+    monkeypatch.setattr(stages, "_REPORT_SECONDS", 10**9)
     assert len(machine.tune(None, limit=2).timed_on) == 1
     assert len(simlab.load_trace(machine.folder / "out" / "trace.parquet")) == 2
 
@@ -222,7 +224,7 @@ def test_the_time_is_bounded_and_a_second_run_goes_on(machine, monkeypatch):
         patch.setenv("FAKE_FAULT", "hang")
         machine.tune(machine.drafter, minutes=0.15, depth=3)
     assert not machine.running
-    monkeypatch.setattr(tuning, "_ENDS", dict.fromkeys(tuning._ENDS, 0))  # every stage is late
+    monkeypatch.setattr(stages, "_ENDS", dict.fromkeys(stages._ENDS, 0))  # every stage is late
     with pytest.warns(simlab.SimlabWarning, match="Resuming"):
         result = machine.tune(machine.drafter, depth=3, repeats=3)
     assert (result.repeats, len(result.timed_on), len(result.chosen_on)) == (1, 1, 1)
@@ -272,6 +274,17 @@ def test_a_files_keys_are_read_and_a_damaged_one_is_refused(tmp_path):
         except simlab.SimlabError:
             refused += 1
     assert refused > 50
+
+
+def test_a_repeat_with_a_longer_text_is_not_taken_for_a_slower_one():
+    """Plain decoding takes 20 ms a token, and the setting 10. One request has no token to time in some repeats."""
+    lengths = [[(41, 1), (11, 1)], [(41, 1), (41, 21)], [(41, 1), (41, 1)]]  # by repeat, setting and request
+    totals = [
+        [[[tokens, 0, 0, (tokens - 1) * ms, 1] for tokens in own] for own, ms in zip(repeat, (20, 10))]
+        for repeat in lengths
+    ]
+    found = timing._measured(["", "setting"], np.array(totals, float))["setting"]
+    assert (found.speedup, found.tok_s, found.noise, found.same_outputs) == pytest.approx((2, 100, 0, 2))
 
 
 def verdict(*rows, drafted=9):

@@ -16,6 +16,7 @@ from simlab.engines.llamacpp.models import Models
 from simlab.hardware.profile import Profile
 from simlab.policies.specs import parse_policy
 from simlab.sweeps.as_timed import replayed
+from simlab.sweeps.results import fastest_rows
 from simlab.traces import Trace
 
 NGRAMS = ("ngram-simple", "ngram-map-k", "ngram-mod")  # in the order in which llama.cpp asks them
@@ -44,8 +45,7 @@ def settings_of(models: Models, trace: Trace, drafter: str, policy: str) -> str:
 
 
 def _best(rows: pd.DataFrame) -> Any:
-    """Of equals, the first, which has the shortest drafts."""
-    return rows.loc[rows["speedup"].round(9).idxmax()]
+    return fastest_rows(rows.assign(everything=0), ["everything"]).iloc[0]
 
 
 class Search:
@@ -77,28 +77,37 @@ class Search:
     def _stack_on_the_model(self, grid: list[str]) -> None:
         """Each of an n-gram drafter's settings before the model at its best; then the model's, behind the best."""
         kind, depth = "n-grams, then the draft model", self._trace.header.depth or 1
-        alone = parse_policy(_best(self.table[self.table["drafter"] == RECORDED])["policy"]).values
+        alone = parse_policy(_best(self._rows[self._rows["drafter"] == RECORDED])["policy"]).values
         behind, policy = f"{RECORDED}:max={alone['max']}", f"llamacpp:max={_WHOLE},p_min="
         first = _best(self._add(kind, [f"{spec}+{behind}" for spec in grid], [f"{policy}{alone['p_min']}"]))["drafter"]
         caps = sorted({min(cap, depth) for cap in (*_STACKED_CAPS, depth)})
         self._add(kind, [first.replace(behind, f"{RECORDED}:max={cap}") for cap in caps], [policy + _P_MINS])
 
     @property
+    def _rows(self) -> pd.DataFrame:
+        """In the order of their grids, so that the first of equals has the shortest drafts."""
+        return pd.concat(self._parts, ignore_index=True).drop_duplicates(["drafter", "policy"])
+
+    @property
     def table(self) -> pd.DataFrame:
         """Fastest first."""
-        rows = pd.concat(self._parts, ignore_index=True).drop_duplicates(["drafter", "policy"])
-        return rows.sort_values("speedup", ascending=False, kind="stable", key=lambda column: column.round(9))
+        return self._rows.sort_values("speedup", ascending=False, kind="stable")
 
-    def candidate(self, row: Any) -> Candidate:
+    @property
+    def fastest(self) -> Candidate:
+        return self._candidate(_best(self._rows))
+
+    def _candidate(self, row: Any) -> Candidate:
         settings = settings_of(self._models, self._trace, row["drafter"], row["policy"])
         return Candidate(row["kind"], settings, float(row["speedup"]), row["drafter"], row["policy"])
 
     def finalists(self) -> list[Candidate]:
         """The best of each kind, so that one kind's times being off does not decide the matter."""
-        drafting = self.table[self.table["drafted"] > 0]
+        drafting = self._rows.query("drafted > 0")
         is_stack = drafting["drafter"].str.contains("+", regex=False)
         drafting = drafting[~is_stack | (drafting["speedup"] > _STACK_MUST_GAIN * drafting["speedup"][~is_stack].max())]
-        found = (self.candidate(row) for _, row in drafting.drop_duplicates("kind").iterrows())
+        leaders = fastest_rows(drafting, ["kind"]).sort_values("speedup", ascending=False, kind="stable")
+        found = (self._candidate(row) for _, row in leaders.iterrows())
         return [one for one in found if not self._models.build.lacks(one.settings)]
 
 

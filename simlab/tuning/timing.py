@@ -90,10 +90,13 @@ class Stopwatch:
 
 def _measured(names: list[str], totals: np.ndarray) -> dict[str, Measured]:
     """`totals` is [repeats, settings, requests, the fields of `Timed` and whether the output was the same]."""
-    tokens, drafted, accepted, decode_ms, same = np.moveaxis(totals.sum(2), -1, 0)
-    token_ms = decode_ms / (tokens - totals.shape[2])
-    # Each request counts at the median of its repeats, so that one slow spell of the machine does not.
-    mean_ms = np.median(totals[..., Timed._fields.index("decode_ms")], axis=0).sum(1) / (tokens[0] - totals.shape[2])
+    tokens, drafted, accepted, decode_ms, same = np.moveaxis(totals, -1, 0)
+    tokens = tokens - 1  # the first comes with the prompt
+    token_ms = decode_ms.sum(2) / tokens.sum(2)
+    # Each request counts at the median of its repeats, so that one slow spell of the machine does not. That is the
+    # median of its time for a token, as a near-tie can give one repeat a longer text than another.
+    usual_ms = np.ma.median(np.ma.divide(decode_ms, tokens), axis=0)
+    mean_ms = np.ma.average(usual_ms, axis=1, weights=tokens.mean(0))
     each = token_ms[:, :1] / token_ms
     errors = each.std(0, ddof=1) / each.mean(0) / np.sqrt(len(each)) if len(each) > 1 else None
     return {
@@ -101,7 +104,7 @@ def _measured(names: list[str], totals: np.ndarray) -> dict[str, Measured]:
             float(mean_ms[0] / mean_ms[at]),
             None if errors is None else float(errors[at]),
             float(1000 / mean_ms[at]),
-            *(int(column[0, at]) for column in (drafted, accepted, same)),
+            *(int(column[0, at].sum()) for column in (drafted, accepted, same)),
         )
         for at, name in enumerate(names)
     }
