@@ -14,7 +14,7 @@ from simlab.errors import SimlabWarning
 
 ROOT = Path(__file__).resolve().parents[1]
 PROMPTS = ROOT / "traces" / "prompts.jsonl"
-BIG, MEDIUM, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "360M", "135M"))
+MEDIUM, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 
 warnings.simplefilter("ignore", SimlabWarning)
 

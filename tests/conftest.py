@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -23,6 +24,11 @@ ROOT = Path(__file__).parents[1]
 LIVE = DATA / "live" / "trace.jsonl"
 A6000 = "a6000-qwen2.5-32b"
 FLAT = {"draft_ms": 1, "target_ms": 10}
+
+
+def pytest_collection_finish():
+    """Every model that is unloaded sets off a full collection, which need not search the libraries' own objects."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,82 +1,17 @@
+"""`advise`: from logs, tables and typed figures to a draft length, its flags and its reasons."""
+
 import itertools
 import json
 import shlex
 
 import numpy as np
 import pytest
-from conftest import A6000, DATA, as_saved
+from conftest import A6000, DATA
+from vllm_logs import BENCH, PAGE, RESULT, SPECULATION
 
 import simlab
 from simlab.engines.run import LoggedTree
 from simlab.registry import ENGINES, METHODS
-
-BENCH = """============ Serving Benchmark Result ============
-Maximum request concurrency:             1
-Mean TPOT (ms):                          {tpot}
-Mean ITL (ms):                           30.00
-"""
-SPECULATION = """Acceptance length:                       2.50
-Drafts:                                  100
-Draft tokens:                            300
-Accepted tokens:                         150
-Per-position acceptance (%):
-  Position 0:                            70.00
-  Position 1:                            48.00
-  Position 2:                            32.00
-"""
-LOAD = "INFO Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: {} tokens/s, Running: 1 reqs\n"
-WINDOW = (
-    "\x1b[0;36m(APIServer)\x1b[0;0m INFO SpecDecoding metrics: Mean acceptance length: 2.5, Accepted: {} tokens, "
-    "Drafted: {} tokens, Per-position acceptance rate: {}, Avg Draft acceptance rate: 50.0%\n"
-)
-SERVER = (
-    LOAD.format(3.0)
-    + WINDOW.format(6, 60, "0.300, 0.000, 0.000")
-    + LOAD.format(93.3)
-    + WINDOW.format(144, 240, "0.800, 0.600, 0.400")
-)
-PAGE = "".join(
-    f'vllm:spec_decode_num_{name}{{engine="0"{label}}} {value}\n'
-    for name, label, value in [
-        ("drafts_total", "", 100.0), ("drafts_created", "", 1.7e9), ("draft_tokens_total", "", 300), ("accepted_tokens_total", "", 150),
-        *(("accepted_tokens_per_pos_total", f',position="{i}"', n) for i, n in ((2, 32), (0, 70), (1, 48))),
-    ]
-)  # fmt: skip
-RESULT = {
-    "mean_tpot_ms": 12, "spec_decode_num_drafts": 100, "spec_decode_draft_tokens": 300, "spec_decode_accepted_tokens": 150,
-    "spec_decode_per_position_acceptance_rates": [0.7, 0.48, 0.32], "model_id": "big",
-}  # fmt: skip
-
-
-@pytest.mark.parametrize(
-    ("text", "round_ms"),
-    [(BENCH.format(tpot=12) + SPECULATION, 30), (SERVER, 30), (PAGE, None), (json.dumps(RESULT, indent=1), 30)],
-    ids=["bench", "server", "metrics", "json"],
-)
-def test_every_vllm_form_gives_the_same_run(write, text, round_ms):
-    for content in (
-        text,
-        *as_saved(text),
-        *([] if text.startswith("{") else ["My run\n" + text, text.lower(), text.replace(" ", "\xa0")]),
-    ):
-        (run,) = simlab.read_runs(write("log", content))
-        assert (run.rounds, run.drafted, run.accepted, run.k) == (100, 300, 150, 3)
-        assert run.position_rates == pytest.approx((0.7, 0.48, 0.32))
-        assert run.round_ms == (round_ms and pytest.approx(round_ms, rel=1e-3))
-
-
-def test_the_old_vllm_engine_counts_by_emitted_tokens(write):
-    line = "Speculative metrics: Number of speculative tokens: 3, Number of accepted tokens: {}, Number of draft tokens: {}, Number of emitted tokens: {}.\n"
-    assert (
-        simlab.read_runs(write("log", line.format(20, 30, 25) + line.format(200, 300, 240)))[0].tokens_per_round == 2.4
-    )
-
-
-def test_llamacpp_lines_and_timings_agree():
-    (lines,) = simlab.read_runs(DATA / "llamacpp" / "server-k4.log")
-    timings = simlab.read_runs(DATA / "llamacpp" / "server-runs.json")[2]
-    assert (lines.rounds, lines.drafted, lines.accepted, lines.k, timings.k) == (63, 244, 128, 4, 4)
-    assert timings.round_ms == pytest.approx(lines.round_ms, rel=0.01)
 
 
 def test_advise_from_the_command_line(run, write):

@@ -1,16 +1,15 @@
-"""Today's targets and drafters: hybrid, sliding, latent and multimodal ones, and their chat templates."""
+"""Today's targets and drafters: hybrid, sliding, latent and multimodal ones."""
 
 import contextlib
 import random
-import shutil
 
 import pytest
-from conftest import A6000, rounds_of
+from conftest import A6000, counts_of, rounds_of
 
 import simlab
 
 torch = pytest.importorskip("torch")
-from tiny_models import PROMPTS  # noqa: E402
+from tiny_models import PROMPTS, plain_logits, tokens_of  # noqa: E402
 
 from simlab.models import tree  # noqa: E402
 from simlab.models.session import Session  # noqa: E402
@@ -25,15 +24,6 @@ def passes_of(model):
         lambda _, args, named: shapes.append(tuple(named["input_ids"].shape)), with_kwargs=True
     ):
         yield shapes
-
-
-def plain_logits(model, tokens):
-    with torch.no_grad():
-        return model.module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
-
-
-def drafts_of(trace):
-    return [(r["output"], r["draft"], {at: b["draft"] for at, b in r["branches"].items()}) for r in trace.requests()]
 
 
 @pytest.mark.parametrize("kind", ["mistral", "qwen3_5_text", "mamba", "lfm2", "falcon_h1", "deepseek_v32", "minimax"])
@@ -85,16 +75,16 @@ def test_branches_advance_together(models, kind):
     target, drafter = models.pair(kind)
     with passes_of(drafter) as shapes:
         trace = simlab.record(target, drafter, PROMPTS, max_new_tokens=30, depth=12)
-    branch_tokens = sum(len(draft) for *_, branches in drafts_of(trace) for draft in branches.values())
+    branch_tokens = sum(len(draft) for *_, branches in tokens_of(trace) for draft in branches.values())
     assert len(shapes) <= 40 and branch_tokens > 120
 
 
 def test_large_states_make_for_smaller_passes_and_the_same_trace(models, monkeypatch):
     target, drafter = models.pair("qwen3_5_text")
-    expected = drafts_of(simlab.record(target, drafter, PROMPTS[:3], max_new_tokens=20, depth=4))
+    expected = tokens_of(simlab.record(target, drafter, PROMPTS[:3], max_new_tokens=20, depth=4))
     monkeypatch.setattr(tree, "_STATE_BYTES_PER_PROMPT", 450)  # three states, at the default batch size
     with passes_of(drafter) as shapes:
-        assert drafts_of(simlab.record(target, drafter, PROMPTS[:3], max_new_tokens=20, depth=4)) == expected
+        assert tokens_of(simlab.record(target, drafter, PROMPTS[:3], max_new_tokens=20, depth=4)) == expected
     assert max(rows for rows, _ in shapes) == 3
 
 
@@ -127,56 +117,5 @@ def test_models_that_also_take_images(models, kind, recwarn):
         )
         assert request["output"] == expected[0, ids.shape[1] :].tolist()
         live += pair.decode(request["id"], request["prompt"], policy, 12).rounds
-    assert rounds_of(simlab.replay(trace, policy, A6000)) == [
-        [r.start, len(r.draft), r.accepted, r.passes] for r in live
-    ]
+    assert rounds_of(simlab.replay(trace, policy, A6000)) == counts_of(live)
     assert any(r.accepted for r in live)
-
-
-@pytest.fixture
-def thinker(models, tmp_path):
-    folder = shutil.copytree(models.path(), tmp_path / "thinker")
-    switch = "{% if enable_thinking is defined and enable_thinking is false %} w18{% endif %}"
-    (folder / "chat_template.jinja").write_text("w17 {{ messages[0].content }}" + switch)
-    return folder
-
-
-def test_chat_template_arguments_reach_the_template_and_the_header(thinker, write):
-    off, short = {"chat_template_kwargs": {"enable_thinking": False}}, {"max_new_tokens": 4}
-    usual, trace = (simlab.record(thinker, None, ["w1"], **short, **options) for options in ({}, off))
-    assert [next(found.requests())["prompt"] for found in (usual, trace)] == [[21, 5], [21, 5, 22]]
-    assert (
-        simlab.generate(thinker, None, ["w1"], "static:k=0", **short, **off)[0].tokens
-        == next(trace.requests())["output"]
-    )
-    texts = write("c.jsonl", [{"prompt": "w1", "completion": "w2 w3"}])
-    for again in (
-        simlab.record(None, thinker, completions=trace),
-        simlab.record(None, thinker, completions=texts, **off),
-    ):
-        assert again.header.get("chat_template_kwargs") == {"enable_thinking": False}
-        assert next(again.requests())["prompt"] == [21, 5, 22]
-
-
-def test_chat_template_arguments_that_would_do_nothing_are_refused(models, thinker):
-    for target, arguments, options, message in (
-        (thinker, {"enable_thinkng": False}, {}, "Did you mean 'enable_thinking'"),
-        (thinker, {"enable_thinking": "false"}, {}, "with no quotes"),
-        (thinker, {"tokenize": True}, {}, "takes no argument 'tokenize'"),
-        (thinker, {"enable_thinking": object()}, {}, "is a JSON object"),
-        (thinker, {"enable_thinking": False}, {"chat": False}, "--no-chat turns it off"),
-        (models.path(), {"enable_thinking": False}, {}, "has none"),
-    ):
-        with pytest.raises(simlab.SimlabError, match=message):
-            simlab.record(target, None, ["w1"], chat_template_kwargs=arguments, **options)
-
-
-def test_chat_template_arguments_on_the_command_line(thinker, run, write):
-    pair = ["--target", thinker, "--drafter", thinker, "--prompts", write("p.txt", "w1"), "--max-new-tokens", 3]
-    for index, text in enumerate(("enable_thinking=false", "enable_thinking = False", '{"enable_thinking": false}')):
-        run("record", *pair, "--chat-template-kwargs", text, "--out", f"{index}.parquet")
-        request = next(simlab.load_trace(f"{index}.parquet").requests())
-        assert request["prompt"] == [21, 5, 22]
-    assert run.json("generate", *pair, "--chat-template-kwargs", text)["results"][0]["tokens"] == request["output"]
-    assert "Did you mean 'enable_thinking'" in run.error("validate", *pair, "--chat-template-kwargs", "thinking=0")
-    assert "write KEY=VALUE" in run.error("generate", *pair, "--chat-template-kwargs", "{enable_thinking: false}")

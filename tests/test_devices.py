@@ -4,11 +4,12 @@ import time
 import tomllib
 import warnings
 from collections import Counter
+from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
-from conftest import A6000, ROOT, rounds_of
+from conftest import A6000, ROOT, counts_of, rounds_of
 from packaging.requirements import Requirement
 
 import simlab
@@ -108,17 +109,23 @@ def everything(paths, device, policy="confidence:threshold=0.5,max=3", **options
             runs = [pair.decode(r["id"], r["prompt"], setting, SHORT["max_new_tokens"]) for r in requests]
             lives.append([item for run in runs for item in run.rounds])
             if not pair.sampling.temperature:
-                live = [[item.start, len(item.draft), item.accepted, item.passes] for item in lives[-1]]
-                assert rounds_of(simlab.replay(trace, setting, A6000, **pair.decoding)) == live
+                assert rounds_of(simlab.replay(trace, setting, A6000, **pair.decoding)) == counts_of(lives[-1])
     parts = [part for r in requests for part in (r, *r.get("proposals", ()), *r.get("branches", {}).values())]
     recorded = [[part.get(name) for name in ("output", "draft", "trees")] for part in parts]
     return pair, (recorded, lives, {str(note.message) for note in notes if note.category is simlab.SimlabWarning})
 
 
+@cache
 def paths_of(models, kind):
     if kind in HEADS:
         return MINIATURES[kind].write(models.folder / kind)
     return [model.name for model in (models.block_pair if kind in ("masked", "fast-dllm") else models.pair)(kind)]
+
+
+@cache
+def on_the_cpu(models, case):
+    model, options = CASES[case]
+    return everything(paths_of(models, model), "cpu", **options)[1]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +142,7 @@ def test_a_device_gives_what_the_cpu_gives(models, machine, name, case):
     with machine(kind, free_bytes) as devices:
         pair, found = everything(paths, device, **options)
         profile = measure_pair(pair, **QUICK_PROFILE)
-    assert found == everything(paths, "cpu", **options)[1] and profile.device in ("Stand-in GPU", "mps")
+    assert found == on_the_cpu(models, case) and profile.device in ("Stand-in GPU", "mps")
     assert devices.waited_for == devices.used == {torch.device(kind, len(free_bytes) - 1)}
 
 
@@ -144,7 +151,7 @@ def test_a_device_gives_what_the_cpu_gives(models, machine, name, case):
 def test_a_model_spread_over_devices(models, machine, spread, placement, case):
     model, options = CASES[case]
     paths = paths_of(models, model)
-    expected = everything(paths, "cpu", **options)[1]
+    expected = on_the_cpu(models, case)
     spread(placement)
     with machine("cuda", [AMPLE, AMPLE]) as gpus:
         pair, found = everything(paths, "cuda", **options)
@@ -167,7 +174,7 @@ def test_a_drafter_on_another_device(models, machine, case):
     paths = paths_of(models, model)
     with machine("cuda", [AMPLE] * 3) as gpus:
         found = everything(paths, "cuda:2", drafter_device="cuda:1", **options)[1]
-    assert found == everything(paths, "cpu", **options)[1] and torch.device("cuda:0") not in gpus.waited_for
+    assert found == on_the_cpu(models, case) and torch.device("cuda:0") not in gpus.waited_for
 
 
 @pytest.mark.parametrize("name", MACHINES)

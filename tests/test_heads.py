@@ -9,20 +9,19 @@ from collections import Counter
 from functools import cache
 
 import pytest
-from test_live import PROFILE, SPECS, TOKENS, both_ways, homogeneous
+from live_checks import PROFILE, SPECS, TOKENS, both_ways, homogeneous
 
 import simlab
 
 torch = pytest.importorskip("torch")
 
 from mtp_checkpoints import FAMILIES, write_pair  # noqa: E402
-from tiny_heads import HEADS, TARGET, save_head, seeded_weights  # noqa: E402
+from tiny_heads import EXPECTED, HEADS, TARGET, VARIANTS, save_head, seeded_weights, stored  # noqa: E402
 
 from simlab.models.heads import drafting, states  # noqa: E402
 from simlab.recording import heads, trees  # noqa: E402
 
 PROMPTS = HEADS / "prompts.jsonl"
-EXPECTED = [json.loads(line) for line in (HEADS / "expected.jsonl").read_text().splitlines()]
 # A folder of data/heads, or a family of mtp_checkpoints.
 PAIRS = ["eagle3", "dflash", "dflash2", "dspark-vanilla", "dspark-rnn", "dspark-speculators", *FAMILIES]
 HEAD = ("--target", TARGET, "--prompts", PROMPTS, "--drafter")
@@ -151,7 +150,7 @@ def test_drafts_and_outputs_end_at_an_eos(tmp_path, name):
 
 @pytest.mark.parametrize("kind", ["lfm2", "mistral"])
 def test_a_target_whose_cache_slides_or_holds_a_state(models, tmp_path, kind):
-    variant = next(item for item in map(json.loads, (HEADS / "variants.jsonl").open()) if "llama3" in item["name"])
+    variant = next(item for item in VARIANTS.values() if "llama3" in item["name"])
     config = variant["config"] | {"vocab_size": 24, "draft_vocab_size": 4}
     config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [-1, 0, 1]}
     weights = seeded_weights(variant["shapes"] | {"d2t": [4], "lm_head.weight": [4, 32]}, 24)
@@ -202,7 +201,7 @@ def test_shards_completions_and_a_resumed_run_give_the_same_trace(tmp_path, monk
 def test_mistakes_are_refused_before_the_target_decodes(run, tmp_path):
     assert "takes no --block-size" in run.error("record", *HEAD, HEADS / "eagle3", "--block-size", 4, "--out", "t")
     assert "between 2 and" in run.error("record", *HEAD, HEADS / "dflash", "--block-size", 1, "--out", "t")
-    empty = save_head(tmp_path / "empty", json.loads((HEADS / "eagle3" / "config.json").read_text()), {})
+    empty = save_head(tmp_path / "empty", stored("eagle3")[0], {})
     assert "no lm_head" in run.error("record", *HEAD, empty, "--out", "t")
     assert not list(tmp_path.glob("t.partial/output*"))
     assert "async" in run.error("generate", *HEAD, HEADS / "eagle3", "--schedule", "async")

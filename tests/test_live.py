@@ -1,9 +1,8 @@
-from collections import Counter
+"""The live decoder: replay gives its rounds, and `generate` and `validate` report them."""
 
 import pytest
-from conftest import A6000, check_tokens, rounds_of
-from reference import random_profile
-from scipy import stats
+from conftest import A6000
+from live_checks import SPECS, TOKENS, both_ways
 
 import simlab
 from simlab.policies import BUILT_IN
@@ -12,31 +11,6 @@ torch = pytest.importorskip("torch")
 from tiny_models import PROMPTS  # noqa: E402
 
 from simlab.live import decoder  # noqa: E402
-
-SPECS = [
-    "static:k=0", "static:k=4", "confidence:threshold=0.6", "heuristic:start=1", "hf-adaptive:threshold=0.5",
-    "llamacpp:p_min=0.5,min=2", "entropy:threshold=1.1", "failfast:threshold=0.5,step=3,max=9", "product",
-    "failfast:threshold=0.6,step=4,reuse=1", "draft-verify:threshold=0.5", "cost-aware", "oracle:max=8",
-    "vllm-schedule", "sglang-adaptive", "adaedl", "gammatune", "bandit:max=4", "disco:weights=2;1;0;0;0;0", "calibrated:newest=2;1;0;0;0;0,following=1;0;0;0;0;0",
-]  # fmt: skip
-TOKENS = 30
-PROFILE = random_profile(3, dips=False)
-
-
-def both_ways(pair, trace, spec):
-    """The live rounds, once they are found equal to replay's."""
-    policy, rounds = simlab.parse_policy(spec), []
-    result = simlab.replay(trace, policy, PROFILE, **pair.decoding)
-    pair.forget()
-    for request in trace.requests():
-        run = pair.decode(request["id"], request["prompt"], policy, TOKENS, PROFILE)
-        assert run.tokens == request["output"]
-        rounds += [(len(request["prompt"]), item) for item in run.rounds]
-    assert result.summary["fidelity"] == "exact"
-    assert rounds_of(result) == [[item.start, len(item.draft), item.accepted, item.passes] for _, item in rounds]
-    unknown = check_tokens(result, [item for _, item in rounds])
-    assert not unknown or pair.decoding.get("schedule") == "async"  # which drafts past the output's end
-    return rounds
 
 
 @pytest.fixture(scope="module")
@@ -88,93 +62,6 @@ def test_an_own_policy_runs_live(models):
 
     pair = simlab.Pair(*models.pair(), keep_top=2)
     assert len({len(item.draft) for _, item in both_ways(pair, pair.record(PROMPTS, TOKENS, 6), Margin())}) > 3
-
-
-@pytest.mark.parametrize("back_end", ["fast-dllm", "masked"])
-@pytest.mark.parametrize("cache_reuse", [True, False])
-def test_block_drafters(models, back_end, cache_reuse):
-    pair = simlab.Pair(
-        *models.block_pair(back_end), block_size=8, sub_block_size=4, unmask_threshold=0.6, cache_reuse=cache_reuse
-    )
-    trace = pair.record(PROMPTS, TOKENS, TOKENS)
-    static = both_ways(pair, trace, "static:k=6")
-    assert any((prompt + item.start) % 8 + item.accepted > 8 for prompt, item in static), (
-        "none crossed a block boundary"
-    )
-    fired = False
-    for threshold in (0.5, 0.7, 0.9):
-        plain, reused = (
-            both_ways(pair, trace, f"failfast:threshold={threshold},step=3,max=15,reuse={on}") for on in (0, 1)
-        )
-        fired |= plain != reused
-    assert fired
-    for spec in ("confidence:threshold=0.6", "llamacpp:p_min=0.6,min=2", "oracle:max=12"):
-        both_ways(pair, trace, spec)
-    table = simlab.sweep(
-        trace, ["oracle:max=12", "static:k=1..12", "confidence:max=12"], PROFILE, cache_reuse=cache_reuse
-    )
-    assert table["speedup"].idxmax() == 0
-
-
-SAMPLES = 1200
-SAMPLING = {"temperature": 1.3, "top_k": 8, "top_p": 0.95}
-
-
-def homogeneous(first, second):
-    """The p-value that two tallies come from one distribution, with rare outcomes pooled."""
-    common = [key for key in first | second if first[key] + second[key] >= 20]
-    table = [
-        [tally[key] for key in common] + [1 + tally.total() - sum(tally[key] for key in common)]
-        for tally in (first, second)
-    ]
-    return stats.chi2_contingency(table).pvalue
-
-
-@pytest.fixture(scope="module")
-def sampled(models):
-    pair = simlab.Pair(models.pair()[0], simlab.Model(models.path("llama", 0.25)), **SAMPLING)
-    trace = pair.record([{"prompt": [5, 6]}] * SAMPLES, 4, 3, batch_size=200)
-    rounds = simlab.replay(trace, "confidence:threshold=0.3,max=3", A6000).rounds
-    first = rounds[rounds["start"] == 0]
-    return pair, Counter(zip(first["drafted"], first["accepted"])), trace
-
-
-def sample_live(pair):
-    policy = simlab.parse_policy("confidence:threshold=0.3,max=3")
-    runs = [pair.decode(str(number), [5, 6], policy, 4) for number in range(SAMPLES)]
-    return Counter((len(run.rounds[0].draft), run.rounds[0].accepted) for run in runs), Counter(
-        tuple(run.tokens[:2]) for run in runs
-    )
-
-
-def target_fit(pair, openings):
-    """The p-value that these first two tokens come from the target, under transformers' own warpers."""
-    from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-
-    def after(tokens):
-        logits = pair.target.module(torch.tensor([tokens])).logits[:, -1]
-        for warper in (TemperatureLogitsWarper(1.3), TopKLogitsWarper(8), TopPLogitsWarper(0.95)):
-            logits = warper(None, logits)
-        return logits.softmax(-1)[0].tolist()
-
-    odds = {(a, b): p * q for a, p in enumerate(after([5, 6])) if p and a != 1 for b, q in enumerate(after([5, 6, a]))}
-    likely = [key for key, p in odds.items() if p * SAMPLES >= 10]
-    seen, expected = [openings[key] for key in likely], [odds[key] * SAMPLES for key in likely]
-    return stats.chisquare([*seen, SAMPLES - sum(seen)], [*expected, SAMPLES - sum(expected)]).pvalue
-
-
-def test_sampled_traces_match_live_sampling_which_keeps_the_targets_distribution(sampled):
-    pair, replayed, trace = sampled
-    rounds, openings = sample_live(pair)
-    assert homogeneous(replayed, rounds) > 0.01
-    assert target_fit(pair, openings) > 0.01
-    assert target_fit(pair, Counter(tuple(request["output"][:2]) for request in trace.requests())) > 0.01
-
-
-def test_that_test_fails_for_a_wrong_acceptance_rule(sampled, monkeypatch):
-    monkeypatch.setattr(decoder, "keeps", lambda p, q, token, chance: bool(chance * q[token] < 2 * p[token]))
-    rounds, openings = sample_live(sampled[0])
-    assert homogeneous(sampled[1], rounds) < 1e-4 and target_fit(sampled[0], openings) < 1e-4
 
 
 def test_generate_and_validate_from_the_command_line(models, run, write, tmp_path):

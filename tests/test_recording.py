@@ -1,3 +1,5 @@
+"""Recording a draft model: against plain passes and transformers, and from completions, shards and killed runs."""
+
 import json
 import shutil
 import subprocess
@@ -6,29 +8,15 @@ import time
 import weakref
 from importlib.util import find_spec
 
-import numpy as np
 import pytest
 from conftest import A6000
 
 import simlab
 
 torch = pytest.importorskip("torch")
-from tiny_models import ARCHITECTURES, PROMPTS  # noqa: E402
+from tiny_models import ARCHITECTURES, PROMPTS, plain_logits, tokens_of  # noqa: E402
 
 SHORT = {"max_new_tokens": 12, "depth": 5}
-
-
-def probabilities(model, tokens):
-    """With no cache, no batch and no tree."""
-    with torch.no_grad():
-        return model.module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -1].softmax(-1)
-
-
-def tokens_of(trace):
-    return [
-        (r["id"], r["output"], r.get("draft"), {at: b["draft"] for at, b in r.get("branches", {}).items()})
-        for r in trace.requests()
-    ]
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -40,7 +28,7 @@ def test_the_recording_equals_plain_forward_passes(models, kind, recwarn):
     )
 
     def check(holder, index, tokens):
-        probs = probabilities(drafter, tokens)
+        probs = plain_logits(drafter, tokens)[-1].softmax(-1)
         top = probs.topk(10).values
         assert holder["draft"][index] == probs.argmax()
         found = [holder[name][index] for name in ("confidence", "entropy", "top10_mass")] + holder["top_probs"][index]
@@ -50,7 +38,7 @@ def test_the_recording_equals_plain_forward_passes(models, kind, recwarn):
     for request in trace.requests():
         for at, token in enumerate(request["output"]):
             before = request["prompt"] + request["output"][:at]
-            assert token == probabilities(target, before).argmax()
+            assert token == plain_logits(target, before)[-1].argmax()
             check(request, at, before)
             branch = request["branches"].get(str(at), {"draft": []})
             assert (str(at) in request["branches"]) == (token != request["draft"][at])
@@ -88,17 +76,6 @@ def test_real_models_match_transformers_assisted_generation():
         drafted = [widths[0] - ids.shape[1], *(width - 1 for width in widths[1:])]
         assert simlab.replay(trace, spec, A6000).rounds["drafted"].tolist() == drafted
     assert "".join(request["text"]) == target.tokenizer.decode(request["output"])
-
-
-def test_real_roberta_drafts_for_gpt2():
-    pair = simlab.Pair("openai-community/gpt2", "FacebookAI/roberta-base", block_size=8, sub_block_size=4)
-    trace = pair.record(["Monday, Tuesday, Wednesday,"], 8, 4)
-    run = pair.decode("1", next(trace.requests())["prompt"], simlab.parse_policy("static:k=4"), 8)
-    rounds = simlab.replay(trace, "static:k=4", A6000).rounds
-    assert [(len(r.draft), r.accepted, r.passes) for r in run.rounds] == list(
-        zip(rounds["drafted"], rounds["accepted"], rounds["passes"])
-    )
-    assert rounds["accepted"].sum() > 0
 
 
 def test_one_model_is_loaded_at_a_time_and_generation_defaults_are_ignored(models, monkeypatch, tmp_path):
@@ -207,60 +184,3 @@ def test_shards_merge_into_the_whole(models):
     ):
         with pytest.raises(simlab.SimlabError, match=message):
             simlab.merge_traces(parts)
-
-
-def test_several_unmask_thresholds_share_one_run_of_the_target(models, tmp_path):
-    target, drafter = models.block_pair("fast-dllm")
-    passes, options = [], {"block_size": 8, "sub_block_size": 4, **SHORT}
-    with target.module.register_forward_pre_hook(lambda *_: passes.append(1)):
-        single = simlab.record(target, drafter, PROMPTS, unmask_threshold=1.0, **options)
-        once = len(passes)
-        eager, slow = simlab.record_thresholds(
-            target, drafter, PROMPTS, unmask_thresholds=[0.0, 1.0], out=tmp_path / "t.parquet", **options
-        )
-    assert len(passes) == 2 * once and list(slow.requests()) == list(single.requests())
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["t-unmask0.parquet", "t-unmask1.parquet"]
-    assert np.less(*(simlab.replay(trace, "static:k=5", A6000).summary["passes_per_round"] for trace in (eager, slow)))
-
-
-def test_fast_dllm_passes_as_derived_by_hand(models):
-    """All confident, cold cache, 10 tokens: a prefix of 40 takes 3 passes, and one of 60 takes 4."""
-    prompts = [{"prompt": [5] * size} for size in (40, 60)]
-    trace = simlab.record(*models.block_pair("fast-dllm"), prompts, max_new_tokens=12, depth=10, unmask_threshold=0.0)
-    rounds = simlab.replay(trace, "static:k=10", A6000).rounds
-    assert rounds[rounds["start"] == 0][["drafted", "passes"]].to_numpy().tolist() == [[10, 3], [10, 4]]
-
-
-def test_fast_dllm_equals_whole_passes_under_the_block_mask(models):
-    target, drafter = models.block_pair("fast-dllm")
-    trace = simlab.record(
-        target, drafter, PROMPTS, max_new_tokens=14, depth=9, block_size=4, sub_block_size=2, unmask_threshold=0.7
-    )
-
-    def shifted(tokens):
-        blocks = torch.arange(len(tokens)) // 4
-        with torch.no_grad():
-            logits = drafter.module(
-                torch.tensor([tokens]), attention_mask=(blocks[:, None] >= blocks)[None, None]
-            ).logits[0]
-        return torch.cat([logits[:1], logits]).softmax(-1)
-
-    for request in trace.requests():
-        for start, proposal in enumerate(request["proposals"]):
-            tokens = request["prompt"] + request["output"][:start]
-            first, confidence = len(tokens), {}
-            while len(tokens) < first + len(proposal["draft"]):
-                if len(tokens) % 4 == 0:
-                    confidence[len(tokens)], token = shifted(tokens)[-1].max(0)
-                    tokens.append(int(token))
-                masked = list(range(len(tokens), len(tokens) + -len(tokens) % 4))
-                tokens += [3] * len(masked)
-                while masked:
-                    best, choice = shifted(tokens).max(-1)
-                    now = [at for at in masked if at // 2 == masked[0] // 2]
-                    for at in [at for at in now if best[at] > 0.7] or [max(now, key=best.__getitem__)]:
-                        tokens[at], confidence[at] = int(choice[at]), best[at]
-                        masked.remove(at)
-            places = range(first, first + len(proposal["draft"]))
-            assert proposal["draft"] == [tokens[at] for at in places]
-            assert proposal["confidence"] == pytest.approx([float(confidence[at]) for at in places], abs=1e-3)

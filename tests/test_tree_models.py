@@ -1,6 +1,5 @@
 """Trees grown by models: against EAGLE's own code, against brute force, and live against replay."""
 
-import json
 import shutil
 import warnings
 
@@ -9,10 +8,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from conftest import check_tokens, rounds_of  # noqa: E402
+from conftest import FLAT, check_tokens, counts_of, rounds_of  # noqa: E402
 from mtp_checkpoints import FAMILIES, write_pair  # noqa: E402
 from stand_in import StandIn  # noqa: E402
-from tiny_heads import HEADS, TARGET  # noqa: E402
+from tiny_heads import EXPECTED, HEADS, TARGET  # noqa: E402
 from tiny_models import PROMPTS  # noqa: E402
 from tree_reference import true_ranks  # noqa: E402
 
@@ -20,17 +19,15 @@ import simlab  # noqa: E402
 from simlab.models import growers  # noqa: E402
 from simlab.recording import trees  # noqa: E402
 
-FLAT = {"draft_ms": 1, "target_ms": 10}
-
 
 def live_rounds(runs):
-    return [[r.start, len(r.draft), r.accepted, r.passes] for run in runs for r in run.rounds]
+    return counts_of(item for run in runs for item in run.rounds)
 
 
 def test_an_eagle_heads_trees_accept_what_the_authors_do_and_what_a_live_run_does():
     pair, prompts = (simlab.Model(TARGET), simlab.Model(HEADS / "eagle3")), HEADS / "prompts.jsonl"
     trace = simlab.record(*pair, prompts, max_new_tokens=48, depth=1, trees=["topk=4,steps=5", "topk=2,steps=3"])
-    expected = [json.loads(line)["eagle3_trees"] for line in (HEADS / "expected.jsonl").read_text().splitlines()]
+    expected = [request["eagle3_trees"] for request in EXPECTED]
     for name in expected[0]:
         shape, nodes = name.split(",nodes=")
         for request, accepted in zip(trace.requests(), expected, strict=True):
@@ -40,7 +37,6 @@ def test_an_eagle_heads_trees_accept_what_the_authors_do_and_what_a_live_run_doe
         assert live_rounds(runs) == replayed[: len(live_rounds(runs))] and replayed[0] == [0, 0, 0, 0]
 
 
-@pytest.mark.filterwarnings("ignore::simlab.SimlabWarning")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_live_trees_of_a_targets_own_heads_equal_replay(family, tmp_path):
     target, drafter = write_pair(tmp_path, family)
@@ -70,7 +66,6 @@ def test_a_one_pass_head_grows_no_trees():
             attempt()
 
 
-@pytest.mark.filterwarnings("ignore::simlab.SimlabWarning")
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3_5_text", "bloom"])
 def test_a_draft_models_trees_equal_brute_force(models, kind, monkeypatch):
     monkeypatch.setattr(trees, "STARTS", 7)
@@ -107,7 +102,6 @@ def test_live_trees_equal_replay_and_plain_decoding(models, kind, one_pass):
     assert any("a token at a time" in str(warning.message) for warning in caught) != one_pass
 
 
-@pytest.mark.filterwarnings("ignore::simlab.SimlabWarning")
 def test_under_sampling_a_tree_accepts_with_the_targets_probability_of_its_tokens(models):
     target, drafter = models.pair()
     prompt, count = [5, 6, 7], 300

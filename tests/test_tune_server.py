@@ -55,22 +55,8 @@ def test_replay_gives_the_servers_counts(files):
 
 def test_tune_runs_from_the_files_to_flags_that_the_server_takes(files, run, write, tmp_path):
     command = ["tune", "--target", files[0], "--drafter", files[1], "--prompts", write("p.txt", "\n".join(PROMPTS))]
-    result = json.loads(
-        run(
-            *command,
-            "--json",
-            "--max-new-tokens",
-            16,
-            "--depth",
-            3,
-            "--repeats",
-            1,
-            "--out",
-            "out",
-            "--",
-            *FLAGS.split(),
-        ).stdout
-    )
+    sizes = ("--max-new-tokens", 16, "--depth", 3, "--repeats", 1)
+    result = json.loads(run(*command, *sizes, "--json", "--out", "out", "--", *FLAGS.split()).stdout)
     assert {"speculate", "settings", "predicted_speedup", "measured_speedup"} <= result.keys()
     assert result == json.loads((tmp_path / "out" / "tune.json").read_text()) and result["replayed"] > 300
     assert result["timed"][0]["drafted"] == 0 and all(row["tok_s"] > 0 for row in result["timed"])

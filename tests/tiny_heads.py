@@ -6,10 +6,24 @@ import zlib
 import numpy as np
 import torch
 from conftest import DATA
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 HEADS = DATA / "heads"
 TARGET = HEADS / "target"
+
+
+def _records(name):
+    return [json.loads(line) for line in (HEADS / name).read_text().splitlines()]
+
+
+PROMPT_IDS = [record["prompt_token_ids"] for record in _records("prompts.jsonl")]
+EXPECTED = _records("expected.jsonl")  # each prompt's output, and what the heads' authors' code drafts along it
+VARIANTS = {record["name"]: record for record in _records("variants.jsonl")}
+
+
+def stored(name):
+    """The config and the weights of a head in data/heads."""
+    return json.loads((HEADS / name / "config.json").read_text()), load_file(HEADS / name / "model.safetensors")
 
 
 def seeded_weights(shapes, vocab_size=96):

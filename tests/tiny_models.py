@@ -146,3 +146,17 @@ class Zoo:
 
     def stranger(self):
         return self._save("stranger", self._causal("llama", 0), WORDS[:4] + [f"x{index}" for index in range(20)])
+
+
+def plain_logits(model, tokens):
+    """With no cache, no batch and no tree."""
+    with torch.no_grad():
+        return model.module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def tokens_of(trace):
+    """Each request's id, output, spine and branches, without the signals."""
+    return [
+        (r["id"], r["output"], r.get("draft"), {at: b["draft"] for at, b in r.get("branches", {}).items()})
+        for r in trace.requests()
+    ]

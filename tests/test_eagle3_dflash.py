@@ -1,4 +1,4 @@
-"""Heads' arithmetic, against what their authors' own code proposes."""
+"""EAGLE-3 and DFlash, against what their authors' own code proposes."""
 
 import json
 import os
@@ -7,16 +7,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from safetensors.torch import load_file, save_file  # noqa: E402
-from tiny_heads import HEADS, TARGET, save_head, seeded_weights  # noqa: E402
+from safetensors.torch import save_file  # noqa: E402
+from tiny_heads import EXPECTED, HEADS, PROMPT_IDS, TARGET, VARIANTS, save_head, seeded_weights, stored  # noqa: E402
 
 import simlab  # noqa: E402
 from simlab.models.heads import is_head, open_head  # noqa: E402
 from simlab.models.heads.drafting import head_session  # noqa: E402
-
-VARIANTS = {item["name"]: item for item in map(json.loads, (HEADS / "variants.jsonl").read_text().splitlines())}
-EXPECTED = [json.loads(line) for line in (HEADS / "expected.jsonl").read_text().splitlines()]
-PROMPTS = [json.loads(line)["prompt_token_ids"] for line in (HEADS / "prompts.jsonl").read_text().splitlines()]
 
 
 def session_of(name):
@@ -35,7 +31,7 @@ def greedy(session, depth, width=None):
 @pytest.mark.parametrize("step", [1, 5, 47])
 @pytest.mark.parametrize(("key", "width"), [("eagle3", None), ("dflash_8", None), ("dflash_4", 4)])
 def test_drafts_equal_the_authors_however_many_positions_advance_together(key, width, step):
-    prompt, expected = PROMPTS[step % 4], EXPECTED[step % 4]
+    prompt, expected = PROMPT_IDS[step % 4], EXPECTED[step % 4]
     session, output, drafts = session_of(key.split("_")[0]), expected["output"], [[]]
     with torch.inference_mode():
         while len(drafts) < len(output):
@@ -46,7 +42,7 @@ def test_drafts_equal_the_authors_however_many_positions_advance_together(key, w
 
 
 def test_a_forked_draft_goes_on_as_it_would_alone():
-    sequence, tokens = PROMPTS[0] + EXPECTED[0]["output"][:9], torch.tensor([[5, 8, 31], [7, 9, 4]])
+    sequence, tokens = PROMPT_IDS[0] + EXPECTED[0]["output"][:9], torch.tensor([[5, 8, 31], [7, 9, 4]])
     first, second = torch.tensor([1, 1, 0]), torch.tensor([2, 0, 0])
     with torch.inference_mode():
         session = session_of("eagle3")
@@ -59,7 +55,7 @@ def test_a_forked_draft_goes_on_as_it_would_alone():
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_each_layout_and_switch_gives_the_probabilities_of_the_code_that_trains_it(variant, tmp_path):
-    text = PROMPTS[2] + [5, 95, 31, 8]
+    text = PROMPT_IDS[2] + [5, 95, 31, 8]
     session = session_of(save_head(tmp_path, variant["config"], seeded_weights(variant["shapes"])))
     with torch.inference_mode():
         for anchor, draft, confidence in zip([2, 7, 11], variant["draft"], variant["confidence"]):
@@ -72,14 +68,10 @@ def test_each_layout_and_switch_gives_the_probabilities_of_the_code_that_trains_
             assert [float(top.values) for top in best] == pytest.approx(confidence, rel=2e-4)
 
 
-def stored(name):
-    return json.loads((HEADS / name / "config.json").read_text()), load_file(HEADS / name / "model.safetensors")
-
-
 def first_draft(path):
     session = session_of(path)
     with torch.inference_mode():
-        session.read(PROMPTS[0] + EXPECTED[0]["output"][:1])
+        session.read(PROMPT_IDS[0] + EXPECTED[0]["output"][:1])
         return greedy(session, 6)[0]
 
 

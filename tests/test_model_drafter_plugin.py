@@ -4,7 +4,7 @@ import contextlib
 import itertools
 
 import pytest
-from conftest import A6000, rounds_of
+from conftest import A6000, counts_of, rounds_of
 
 import simlab
 
@@ -91,9 +91,7 @@ def test_a_drafter_that_reads_the_targets_states_is_one_class(models, monkeypatc
     policy = simlab.parse_policy("static:k=1")
     live = list(itertools.chain(*(pair.decode(r["id"], r["prompt"], policy, 20).rounds for r in trace.requests())))
     assert any(item.accepted for item in live)
-    assert rounds_of(simlab.replay(trace, policy, A6000)) == [
-        [r.start, len(r.draft), r.accepted, r.passes] for r in live
-    ]
+    assert rounds_of(simlab.replay(trace, policy, A6000)) == counts_of(live)
 
     again = simlab.record(None, "echo", completions=trace, depth=1)
     assert list(again.requests()) == list(trace.requests())

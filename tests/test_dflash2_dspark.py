@@ -6,16 +6,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from safetensors.torch import load_file  # noqa: E402
-from tiny_heads import HEADS, TARGET, save_head  # noqa: E402
+from tiny_heads import EXPECTED, HEADS, PROMPT_IDS, TARGET, save_head, stored  # noqa: E402
 
 import simlab  # noqa: E402
 from simlab.models.heads import open_head  # noqa: E402
 from simlab.models.heads.drafting import head_session  # noqa: E402
 
 NAMES = sorted(path.parent.name for path in HEADS.glob("*/expected.json"))
-OUTPUTS = [json.loads(line)["output"] for line in (HEADS / "expected.jsonl").read_text().splitlines()]
-PROMPTS = [json.loads(line)["prompt_token_ids"] for line in (HEADS / "prompts.jsonl").read_text().splitlines()]
 
 
 def opened(path):
@@ -23,15 +20,15 @@ def opened(path):
 
 
 def changed(name, folder, weights=None, **settings):
-    config = json.loads((HEADS / name / "config.json").read_text()) | settings
-    config = {key: value for key, value in config.items() if key not in settings or value is not None}
-    return save_head(folder, config, weights or load_file(HEADS / name / "model.safetensors"))
+    config, own_weights = stored(name)
+    config = {key: value for key, value in (config | settings).items() if key not in settings or value is not None}
+    return save_head(folder, config, weights or own_weights)
 
 
 def proposals(head, request, width):
-    session, output, places = head_session(head), OUTPUTS[request], []
+    session, output, places = head_session(head), EXPECTED[request]["output"], []
     with torch.inference_mode():
-        session.read(PROMPTS[request] + output[:-1], len(output) - 1)
+        session.read(PROMPT_IDS[request] + output[:-1], len(output) - 1)
         rows = session.begin(width=width)
         while True:
             top = rows.logits.softmax(-1).max(-1)
@@ -54,7 +51,7 @@ def test_drafts_and_signals_equal_the_authors(name):
 
 
 def test_both_spellings_of_the_selectors_weights_load(tmp_path):
-    weights = load_file(HEADS / "dflash2" / "model.safetensors")
+    weights = stored("dflash2")[1]
     renamed = {key.replace("codebook", "codebook.weight"): tensor for key, tensor in weights.items()}
     assert renamed.keys() != weights.keys()
     assert proposals(opened(changed("dflash2", tmp_path, renamed)), 0, 3) == proposals(opened(HEADS / "dflash2"), 0, 3)

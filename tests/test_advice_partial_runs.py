@@ -46,11 +46,6 @@ def test_cases_share_only_a_length_that_each_measured(write):
     assert advice.predictions["speedup"].count() == 1
 
 
-def test_a_table_of_speeds_does_not_hide_a_log(write):
-    text = "k,tok_s\n2,64\n4,60\n\n" + (LOGS / "tail-of-log.log").read_text()
-    assert [run.round_ms for run in simlab.read_runs(write("post", text))] == pytest.approx([70])
-
-
 def test_a_rate_under_p_min_gives_no_tokens_a_round():
     advice = simlab.advise(k=7, p_min=0.75, tok_s=60, acceptance_rate=0.78, baseline_tok_s=40)
     assert advice.speedup == pytest.approx(1.5) and advice.predictions["tokens_per_round"].isna().all()
@@ -104,12 +99,6 @@ def test_a_benchmark_that_streamed_rounds_is_no_baseline(run, write):
     assert not simlab.read_runs(bench(write, "gathered.json", 10, 200))[0].speculates
 
 
-def test_a_benchmarks_stream_shows_its_steps_with_no_draft(write):
-    counts = {"spec_decode_num_drafts": 100, "spec_decode_draft_tokens": 300, "spec_decode_accepted_tokens": 150}
-    (found,) = simlab.read_runs(bench(write, "r.json", 10, 11.875, **counts))
-    assert (found.steps, found.round_ms) == pytest.approx((800, 11.875))
-
-
 def test_each_load_takes_its_own_baseline(run, write):
     table = write("t.csv", "k,concurrency,tpot,acceptance\n3,1,10,0.5\n3,8,20,0.5")
     plain = [part for n, ms in ((1, 20), (8, 25)) for part in ("--baseline", bench(write, f"{n}.json", ms, ms, n))]
@@ -127,18 +116,6 @@ def test_typed_figures_as_people_type_them(run):
     figures = ("--k", 3, "--tok-s", 63, "--baseline-tok-s", 42, "--method", "EAGLE-3", "--acceptance-rate", "56%")
     assert run.json("advise", *figures)["runs"][0]["tokens_per_round"] == pytest.approx(2.68)
     assert "83%, not 56%" in run("advise", *figures, "--tokens-per-round", 3.5).stderr
-
-
-def test_sglangs_first_line_after_a_pause_is_not_timed(write):
-    line = "Decode batch, #running-req: 1, accept len: 2.50, accept rate: 0.50, gen throughput (token/s): {}\n"
-    (found,) = simlab.read_runs(write("log", "".join(map(line.format, (1.9, 125, 0.4, 125, 3)))), k=3)
-    assert found.round_ms == pytest.approx(20)
-
-
-def test_two_running_totals_give_the_request_between_them(write):
-    totals = "statistics draft-mtp: #calls = {0}, #gen drafts = {0}, #gen tokens = {1}, #acc tokens = {2}\n"
-    text = totals.format(150, 450, 225) + "eval time = 3500.00 ms / 186 tokens\n" + totals.format(200, 600, 360)
-    assert simlab.read_runs(write("log", text))[0].round_ms == pytest.approx(70)
 
 
 @pytest.mark.parametrize(
