@@ -20,6 +20,7 @@ LAYERS = [
     "models", "recording", "live", "tuning", "cli", "__main__",
 ]  # fmt: skip
 WITH_TORCH = {"models", "recording", "live"}
+PAGES_THAT_RUN = "quick-start advice logs tune engines hardware importing metrics learning python drafters load"
 WITH_SIMLAB = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
@@ -68,15 +69,30 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert (tmp_path / "d" / "sweep.png").exists() and (tmp_path / "d" / "index.html").stat().st_size < 10**7
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/quick-start.md", "docs/learning.md", "docs/python.md", "docs/drafters.md", "docs/load.md"],
-)
+def without_code(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", without_code(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in (ROOT / "README.md", ROOT / "traces" / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", without_code(page)):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors_of(target)), (page.name, file, anchor)
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_THAT_RUN.split())])
 def test_the_docs_commands_run(page, tmp_path):
     """Every sh block but those that install or call make, which is what runs this test. A block whose first line is a
     comment with a file name is written to that file."""
     pytest.importorskip("torch")
-    (tmp_path / "traces").symlink_to(ROOT / "traces")
+    for folder in ("traces", "tests"):  # the quick start records the tests' tiny head
+        (tmp_path / folder).symlink_to(ROOT / folder)
     ran = 0
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE):
         if named := re.match(r"# (\S+\.\w+)\n", code):
