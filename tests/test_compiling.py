@@ -51,6 +51,27 @@ def test_a_full_disk_or_a_damaged_cache_gives_no_stale_code(write, tmp_path):
     assert run_script(path) == (["22", "0"], False)
 
 
+def test_kept_code_runs_without_numbas_compiler(write):
+    script = """
+import math, sys
+import numpy as np
+from simlab.compiling import njit
+
+@njit(cache=True)
+def work(size):
+    if size < 0:
+        raise ValueError("refused")
+    return np.full(size, math.exp(size))
+
+try:
+    work(-1)
+except ValueError as error:
+    print(error, work(2).round().tolist() == [7, 7], "numba.np.linalg" in sys.modules)
+"""
+    path = write("a.py", script)
+    assert [run_script(path)[0] for _ in range(2)] == [["refused", "True", "True"], ["refused", "True", "False"]]
+
+
 def test_machine_code_is_loaded_for_less_work_than_it_is_compiled_for(write):
     script = """
 import sys

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-_START_S = 0.4  # importing numba and loading a first function from its cache
+_START_S = 0.3  # importing numba and loading a first function from its cache
 _COMPILE_S = 1.5  # compiling a function that is in no cache
 
 _lock = threading.RLock()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 from simlab.errors import warn
 
@@ -21,9 +22,12 @@ class _OptionalCache(FunctionCache):
         with contextlib.suppress(OSError):
             Path(self._cache_file._index_path).unlink()
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # numba's own method first imports its whole compiler, and scipy.linalg with it, which doubles its start. Code
+        # that is already compiled needs only the runtime, as long as it hashes no text.
+        rtsys.initialize(context)
         try:
-            return super().load_overload(*arguments)
+            return self._load_overload(signature, context)
         except Exception:  # a damaged pickle can raise nearly anything
             self._forget()
             return None
