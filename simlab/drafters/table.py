@@ -3,7 +3,7 @@
 Every kind of drafter reduces to it, so one replay loop serves them all.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,11 +82,8 @@ def _to_eos(tokens: np.ndarray, first: int, size: int, eos: np.ndarray) -> tuple
     return size, closed
 
 
-@njit(cache=True, nogil=True, interpreted_us=lambda tokens, right, *_: 4 * len(right))
-def _spine_entries(
-    tokens: np.ndarray, right: np.ndarray, offsets: np.ndarray, firsts: np.ndarray, sizes: np.ndarray, eos: np.ndarray
-) -> np.ndarray:
-    entries = np.empty((len(right), ENTRY_COLUMNS), np.int32)
+@njit(cache=True, nogil=True, interpreted_us=lambda tokens, right, *_: 2 * len(right))
+def _spine_entries(tokens: Any, right: Any, offsets: Any, firsts: Any, sizes: Any, eos: Any, entries: Any) -> None:
     for request in range(len(offsets) - 1):
         split = second = known = matched = 0
         closed = False
@@ -98,16 +95,19 @@ def _spine_entries(
             split, known, matched, closed = split + 1, known + 1, matched + 1, closed or ends
             entries[at, FIRST], entries[at, SPLIT], entries[at, SECOND] = at, split, second
             entries[at, KNOWN], entries[at, CLOSED], entries[at, MATCHED] = known, closed, matched
-    return entries
 
 
 def spine_entries(
     tokens: np.ndarray, right: np.ndarray, offsets: np.ndarray, firsts: np.ndarray, sizes: np.ndarray, eos: list[int]
 ) -> np.ndarray:
     """Entries for drafts that follow the spine up to a wrong token or a branch, of `sizes` tokens at `firsts`."""
-    return _spine_entries(
-        tokens, right, offsets, firsts.astype(np.int64), sizes.astype(np.int64), np.array(eos, np.int32)
+    entries = np.empty((len(right), ENTRY_COLUMNS), np.int32)
+    branches = firsts.astype(np.int64), sizes.astype(np.int64)
+    # Python indexes a memoryview several times as fast as an array, and numba takes either.
+    _spine_entries(
+        *map(memoryview, (tokens, right.view(np.int8), offsets, *branches, np.array(eos, np.int32), entries))
     )
+    return entries
 
 
 @njit(cache=True, nogil=True, interpreted_us=lambda tokens, firsts, *_: 5 * len(firsts) + len(tokens) / 5)

@@ -12,14 +12,13 @@ import numpy as np
 from simlab.policies.fields import class_data
 from simlab.policies.hooks import outside_values, reachable_functions, users_classes
 
-_PASSED_OVER = (type, FunctionType, ModuleType, random.Random, np.random.RandomState, np.random.Generator)
-
 
 class _Contents(pickle.Pickler):
     """Writes what a value holds, to be compared and never read. Code is passed over, and so are random numbers."""
 
     def persistent_id(self, value: Any) -> str | None:
-        return "" if isinstance(value, _PASSED_OVER) else None
+        generators = (random.Random, np.random.RandomState, np.random.Generator)  # naming them imports numpy.random
+        return "" if isinstance(value, (type, FunctionType, ModuleType, *generators)) else None
 
 
 def contents_of(values: dict[str, Any]) -> dict[str, bytes]:

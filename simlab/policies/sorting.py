@@ -1,17 +1,18 @@
 """A sort for values that are spread between 0 and 1. Compiled, it is about five times as fast as numba's own."""
 
 import numpy as np
-from numba.extending import register_jitable
+
+from simlab.compiling import jitable
 
 _CROWDED = 32  # values in a bucket: so many are not left to the insertion sort, which is quadratic
 
 
-@register_jitable
+@jitable
 def _bucket(value: float, last: int) -> int:
     return last if value >= 1 else int(value * last) if value > 0 else 0
 
 
-@register_jitable
+@jitable
 def sorted_chances(values: np.ndarray) -> np.ndarray:
     """The values in rising order. They are dealt into buckets of equal width, which leaves each close to its place."""
     last, found = 2 * len(values), np.empty(len(values))

@@ -246,7 +246,7 @@ def machine_code(policy: Policy, signals: Signals) -> Compilable:
 def interpreted_s(policy: Policy, tokens: int) -> float:
     """About how long Python takes to replay a built-in policy over this many output tokens."""
     keeps_history = any(field.role == "buffer" for field in fields_of(type(policy)).values())
-    return tokens * (200e-6 if keeps_history else 10e-6 if traits(policy).watches else 5e-6)
+    return tokens * (50e-6 if keeps_history else 10e-6 if traits(policy).watches else 5e-6)
 
 
 def obstacle(error: Exception, compiling: bool) -> str:
