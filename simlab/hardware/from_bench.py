@@ -98,6 +98,8 @@ def profile_from_bench(
 ) -> Profile:
     """A profile from llama-bench or llama-batched-bench results, or an engine's runs, for a target and its drafter."""
     files = [[Path(item) for item in several(given)] for given in (bench, draft_bench or ())]
+    if not files[0]:
+        raise SimlabError("Give at least one file with the target's benchmark results.")
     labels = [", ".join(map(str, paths)) for paths in files]
     picks = several(pick), several(draft_pick)
     found: list[list[Any]] = [[], []]

@@ -53,7 +53,7 @@ class Timings(BaseModel):
 
 @checks_options
 class Profile(Timings):
-    """docs/hardware.md describes the keys."""
+    """The times of a target's and a drafter's passes on one machine. docs/hardware.md describes the keys."""
 
     simlab_profile: int = Field(default=FORMAT_VERSION, ge=1)
     name: str = "custom"
@@ -239,4 +239,5 @@ def load_profile(
 
 @checks_options
 def bundled_profiles() -> list[Profile]:
+    """The profiles that come with simlab."""
     return [load_profile(path) for path in bundled.profiles().values()]

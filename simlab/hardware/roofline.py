@@ -86,7 +86,8 @@ def roofline_profile(
     """
     figures = DEVICES[choose("device", device.lower(), DEVICES)] if device else Device(0, 0, "")
     if bandwidth_gbs is not None or tflops is not None:
-        figures = Device(bandwidth_gbs or figures.bandwidth_gbs, tflops or figures.tflops, "as given")
+        bandwidth_gbs = figures.bandwidth_gbs if bandwidth_gbs is None else bandwidth_gbs
+        figures = Device(bandwidth_gbs, figures.tflops if tflops is None else tflops, "as given")
     if not (0 < figures.bandwidth_gbs < 1e9 and 0 < figures.tflops < 1e9):
         raise SimlabError(f"Give --bandwidth-gbs and --tflops, both above 0, or a --device: {', '.join(DEVICES)}.")
     check_range("--tensor-parallel", tensor_parallel, 1, 1024)
@@ -109,11 +110,15 @@ def roofline_profile(
         "prefill_token_ms": timed(big, 512) / 512,
     }
     if drafter is not None:
-        if head := head_shape(drafter, target, draft_bits or bits):
+        if draft_bits is None:
+            draft_bits = bits
+        else:
+            check_range("--draft-bits", draft_bits, 1, 64)
+        if head := head_shape(drafter, target, draft_bits):
             small = head.drafting
             fields |= _head_times(head, timed)
         else:
-            small = read_shape(drafter, draft_bits or bits)
+            small = read_shape(drafter, draft_bits)
             fields |= {"draft_ms": timed(small, 1), "draft_prefill_token_ms": timed(small, 512) / 512}
         fields["draft_context_ms"] = _read_ms(2 * small.cache_values, figures, tensor_parallel)
     return make_profile(fields, "The roofline estimate")
