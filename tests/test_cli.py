@@ -36,7 +36,7 @@ def test_help_lists_every_command_under_a_job_and_loads_no_library():
     assert all(f"\n{job}:\n" in text for job in JOBS)
 
 
-@pytest.mark.parametrize("name", sorted(cli.commands.keys() - {"demo", "report"}))
+@pytest.mark.parametrize("name", cli.commands)
 def test_a_commands_help_has_an_example_that_parses_and_describes_every_option(name):
     command = cli.commands[name]
     assert [item.name for item in command.params if isinstance(item, click.Option) and not item.help] == []
@@ -90,3 +90,8 @@ for target in ("missing.gguf", "gpt2"):
         print("[record]" in str(error))
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split() == ["False", "True"]
+
+
+def test_a_sweep_with_trees_prints_the_tokens_a_round(run):
+    arguments = ("sweep", "smollm2-135m-eagle3", "--policy", "tree:topk=2,steps=3,nodes=4", "--hardware", A6000)
+    assert f" {run.json(*arguments)['rows'][0]['tokens_per_round']:.2f}" in run(*arguments).stdout

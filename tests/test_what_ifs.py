@@ -19,6 +19,9 @@ def test_a_flat_profile_is_tilted(run):
     for row in run.json("sweep", LIVE, "--policy", "static:k=1..4", *flags)["rows"]:
         total_ms = row["draft_passes"] * 6.1 + row["rounds"] * (52.6 + 4) + row["drafted"] * 1.5
         assert row["speedup"] == pytest.approx(row["tokens"] * 52.6 / total_ms) and row["pricing"] == "curve"
+    assert (
+        run.json("sweep", LIVE, "--policy", "static:k=8", "--draft-ms", 1, "--target-ms", 9, *flags[2:])["notes"] == []
+    )
     assert "--overhead-ms" in run.error("sweep", LIVE, "--hardware", A6000, "--overhead-ms", -1)
 
 

@@ -19,6 +19,7 @@ _COLUMNS = {
     "drafter_share": ("drafter\ntime", ".0%"),
     "ms_per_token": ("ms\n/token", ".2f"),
 }
+_TOKENS = {"tokens_per_round": ("tokens\n/round", ".2f")}
 _OPTIONAL = {"sequential_speedup": ("one\ndevice", ".2f"), "win_over_ar": ("over\nbest AR", ".2f")}
 _MOST_DRAFTERS = 4  # that each get a table of their own
 
@@ -30,7 +31,8 @@ def _print_rows(rows: Any) -> None:
         | {"accepts": f"{row['mean_accepted']:.1f}/{row['longest_accepted']}"}
         for row in rows.to_dict("records")
     ]
-    print_table(records, _COLUMNS | {key: column for key, column in _OPTIONAL.items() if key in rows})
+    columns = _COLUMNS | (_TOKENS if (rows["role"] == "tree").any() else {})  # trees are compared by that
+    print_table(records, columns | {key: column for key, column in _OPTIONAL.items() if key in rows})
 
 
 def _print_drafters(leaders: Any) -> None:
@@ -38,7 +40,7 @@ def _print_drafters(leaders: Any) -> None:
     ranked = ranked[(ranked["role"] != "bound") | (ranked["role"] == "bound").all()].drop_duplicates("drafter")
     records = [row | {"shown": speedup_text(row)} for row in ranked.head(_MOST_ROWS).to_dict("records")]
     kept = {key: _COLUMNS[key] for key in ("policy", "shown", "acceptance_rate")}
-    print_table(records, {"drafter": ("drafter", "")} | kept | {"tokens_per_round": ("tokens\n/round", ".2f")})
+    print_table(records, {"drafter": ("drafter", "")} | kept | _TOKENS)
     if len(ranked) > _MOST_ROWS:
         say(f"These are the fastest of {len(ranked):,} drafters. --out writes them all.")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from simlab.hardware.profile import Profile, Timings, make_profile
-from simlab.limits import check_range
+from simlab.limits import MAX_DRAFT_TOKENS, check_range
 
 _MOST_MS = 10**6
 
@@ -23,7 +23,9 @@ def _curve(timings: Timings, size: int, present_ms: float, wanted_ms: float) -> 
         return {tokens: ms + gain * max(ms - timings.target_ms, 0) for tokens, ms in curve.items() if tokens > 1}
     if not wanted_ms:
         return timings.verify_ms
-    points = sorted({*timings.verify_ms, max(timings.verify_ms, default=1) + 1})
+    # A flat curve becomes a line, which holds for every draft. Any other is still known only as far as it was timed.
+    last = max(timings.verify_ms, default=1)
+    points = sorted({*timings.verify_ms, last + 1 if last > 1 else MAX_DRAFT_TOKENS + 1})
     return {tokens: float(timings.verify(tokens)) + wanted_ms * size * (tokens - 1) for tokens in points}
 
 
