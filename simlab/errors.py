@@ -31,7 +31,11 @@ class SimlabWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, SimlabWarning, stacklevel=3)
+    """Python shows the line that a warning is about, so that is the user's call, and no line of simlab's."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("simlab", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SimlabWarning, stacklevel=level)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

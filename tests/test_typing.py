@@ -96,3 +96,9 @@ def test_a_misspelt_option_gets_the_nearest_name(call, meant):
     pytest.importorskip("torch")
     with pytest.raises(simlab.SimlabError, match=f"Did you mean '{meant}'"):
         call()
+
+
+def test_a_caveat_points_at_the_callers_line():
+    with pytest.warns(simlab.SimlabWarning) as caught:
+        simlab.estimate(0.5, A6000)
+    assert {warning.filename for warning in caught} == {__file__}
