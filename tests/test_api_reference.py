@@ -1,0 +1,63 @@
+"""docs/api.md is true to the code. After a signature changes, run this file as a script to write it into the page."""
+
+import inspect
+import operator
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+import released
+
+import simlab
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+ENTRY = re.compile(r"^- \*\*`([\w.]+)`\*\*(`\([^`]*\)`)?((?:\n\n  .+(?:\n  .+)*)*)", re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def every_name_loads():
+    pytest.importorskip("torch")
+
+
+def named(name):
+    return operator.attrgetter(name)(simlab)
+
+
+def signature(name):
+    """As one writes a call: without types, and without `self`."""
+    found = inspect.signature(named(name))
+    kept = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(kept)).replace("'", '"').replace("=<factory>", "=...")
+
+
+def with_signatures(page):
+    def written(entry):
+        name, old, words = entry.groups()
+        line = f"- **`{name}`**" + (f"`{signature(name)}`" if old or inspect.isroutine(named(name)) else "")
+        return textwrap.fill(line, 120, subsequent_indent="  ", break_on_hyphens=False) + words
+
+    return ENTRY.sub(written, page)
+
+
+def test_every_public_name_is_described_once():
+    entries = ENTRY.findall(PAGE.read_text())
+    names = [name for name, _, _ in entries if "." not in name or name.startswith("plots.")]
+    assert sorted(names) == sorted([*dir(simlab), *(f"plots.{name}" for name in simlab.plots.__all__)])
+    assert [name for name, _, words in entries if not words.endswith(".")] == []
+
+
+def test_every_signature_is_the_codes():
+    assert PAGE.read_text() == with_signatures(PAGE.read_text()), f"Run `python {__file__}`."
+
+
+def test_every_attribute_that_it_names_exists():
+    for name, _, words in ENTRY.findall(PAGE.read_text()):
+        for attribute in re.findall(r"`\.(\w+)`", words):
+            cls = named(name)
+            known = {*dir(cls), *released.members(cls), *inspect.get_annotations(cls)}
+            assert attribute in known or f"self.{attribute}" in inspect.getsource(cls), (name, attribute)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_signatures(PAGE.read_text()))
