@@ -102,11 +102,9 @@ def spine_entries(
 ) -> np.ndarray:
     """Entries for drafts that follow the spine up to a wrong token or a branch, of `sizes` tokens at `firsts`."""
     entries = np.empty((len(right), ENTRY_COLUMNS), np.int32)
-    branches = firsts.astype(np.int64), sizes.astype(np.int64)
+    arrays: list[Any] = [tokens, right.view(np.int8), offsets, firsts.astype(np.int64), sizes.astype(np.int64)]
     # Python indexes a memoryview several times as fast as an array, and numba takes either.
-    _spine_entries(
-        *map(memoryview, (tokens, right.view(np.int8), offsets, *branches, np.array(eos, np.int32), entries))
-    )
+    _spine_entries(*map(memoryview, [*arrays, np.array(eos, np.int32), entries]))
     return entries
 
 
