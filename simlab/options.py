@@ -28,10 +28,10 @@ class Options:
     """The keyword arguments of `replay`, `sweep` and the functions built on them."""
 
     drafter: "DrafterLike" = _option(
-        None, "Another drafter than the trace's: lookup, ngram-mod+recorded, my.py:Name, or recorded:width=4."
+        None, "Replay another drafter, such as lookup, ngram-mod+recorded, my.py:Name or recorded:width=4."
     )
     schedule: str = _option(
-        "sequential", "With async, the drafter drafts on a second device meanwhile.", choices=SCHEDULES
+        "sequential", "With async, the drafter works on a second device while the target verifies.", choices=SCHEDULES
     )
     cache_reuse: bool = _option(True, "Whether a block drafter keeps its cache between rounds.", off="no-cache-reuse")
     batch_size: int = _option(1, "How many requests decode together.")
@@ -40,7 +40,7 @@ class Options:
     )
     with_prefill: bool = _option(False, "Count the pass over the prompt in times and speedups.")
     compiled: bool = _option(
-        True, "Interpreted never compiles a policy, so a debugger can enter it.", off="interpreted"
+        True, "Whether a policy may be compiled. A debugger can enter only an interpreted one.", off="interpreted"
     )
     seed: int = _option(0, "The seed for intervals, estimates, folds and a policy's random numbers.")
     shuffle: bool = _option(False, "Replay the requests in a random order, drawn from the seed.")

@@ -9,6 +9,7 @@ import click
 from simlab.cli import options as o
 
 _COMMONEST = {"-ngl": "gpu_layers", "-c": "context_size", "-t": "threads"}  # llama-server's own flags
+_COUNTS = {"-ngl": "layers on the GPU", "-c": "tokens of context", "-t": "threads"}
 
 server = o.group(
     click.option(
@@ -17,7 +18,7 @@ server = o.group(
         help="The folder of llama-server, for GGUF files. By default it is found on the PATH.",
     ),
     *(
-        click.option(flag, name, metavar="N", help=f"llama-server's {name.replace('_', ' ')}.")
+        click.option(flag, name, metavar="N", help=f"Passed to llama-server as its number of {_COUNTS[flag]}.")
         for flag, name in _COMMONEST.items()
     ),
     click.argument("server_flags", nargs=-1, metavar="[-- SERVER_FLAGS]"),

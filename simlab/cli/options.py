@@ -36,7 +36,14 @@ class Named(click.ParamType):
         return value
 
 
-ENGINES, METHODS = Named(registry.ENGINES), Named(registry.METHODS)
+ENGINES = Named(registry.ENGINES)
+
+
+def method(when: str) -> Decorator:
+    names = ", ".join(registry.METHODS.built_in)
+    return option(
+        "--method", type=Named(registry.METHODS), metavar="NAME", help=f"The kind of drafter, {when}: {names}."
+    )
 
 
 def shared(name: str) -> Decorator:

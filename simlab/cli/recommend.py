@@ -23,7 +23,7 @@ _BY_LOAD = {
 @click.argument("trace")
 @click.option("--engine", required=True, type=o.ENGINES, help="The engine that is to run the setting.")
 @o.group(o.one_profile, o.drafter, o.drafter_model, o.batch_sizes, o.loads, o.pricing, o.as_json)
-@click.option("--method", type=o.METHODS, help="The kind of drafter, where the trace does not say.")
+@o.method("where the trace does not say")
 @click.option(
     "--sklearn/--no-sklearn",
     default=None,

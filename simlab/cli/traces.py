@@ -99,7 +99,7 @@ def record(**arguments: Any) -> None:
     "--run", "--drafter", metavar="TEXT", help="Keep only the runs or drafters with this text in their names."
 )
 @click.option("--baseline", metavar="FILE", help="For Spec-Bench: its file of answers with no speculation.")
-@click.option("--method", type=o.METHODS, help="The kind of drafter, where the log does not say.")
+@o.method("where the log does not say")
 @click.option("--tokenizer", metavar="MODEL", help="Read saved chats, with this model's tokenizer and chat template.")
 @click.option("--chat-template", metavar="FILE", help="A Jinja template for the chats, in place of the model's.")
 @click.option("--keep-good", is_flag=True, help="Leave out damaged records instead of stopping.")

@@ -33,7 +33,7 @@ _COLUMNS = {
 @click.option("--max-new-tokens", default=128, help="The most tokens to generate for each prompt.")
 @click.option("--depth", default=16, help="The longest draft to try with the draft model.")
 @click.option("--repeats", default=3, help="How many times each setting is timed.")
-@click.option("--method", type=o.METHODS, help="The kind of drafter, if simlab does not recognise it from its file.")
+@o.method("if simlab does not recognise it from its file")
 @o.group(gguf.server, o.prompt_reading, o.target_sampling, o.as_json)
 def tune(as_json: bool, **arguments: Any) -> None:
     """Find and time llama.cpp's fastest flags for your GGUF files.
