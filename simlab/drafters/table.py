@@ -102,9 +102,9 @@ def spine_entries(
 ) -> np.ndarray:
     """Entries for drafts that follow the spine up to a wrong token or a branch, of `sizes` tokens at `firsts`."""
     entries = np.empty((len(right), ENTRY_COLUMNS), np.int32)
-    arrays: list[Any] = [tokens, right.view(np.int8), offsets, firsts.astype(np.int64), sizes.astype(np.int64)]
-    # Python indexes a memoryview several times as fast as an array, and numba takes either.
-    _spine_entries(*map(memoryview, [*arrays, np.array(eos, np.int32), entries]))
+    arrays = tokens, right.view(np.int8), offsets, firsts.astype(np.int64), sizes.astype(np.int64)
+    # Python indexes an array's memoryview several times as fast as the array, and numba takes either.
+    _spine_entries(*(array.data for array in (*arrays, np.array(eos, np.int32), entries)))
     return entries
 
 
