@@ -1,6 +1,7 @@
 """`recommend`, and the flags that each engine is given."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -123,3 +124,12 @@ def test_of_lengths_with_the_same_rounds_the_shortest_is_recommended(live):
         one = live.take([row])
         table = simlab.sweep(one, "static:k=1..16", profile)
         assert simlab.recommend(one, profile, "vllm").policy == table["policy"][table["rounds"].idxmin()]
+
+
+@pytest.mark.parametrize(("fields", "size"), [({"verify_context_ms": 0.1}, 1), ({"verify_ms": {2: 12.0}}, 8)])
+def test_the_reason_not_to_speculate_adds_up_to_its_speedup(live, fields, size):
+    """A plain step takes longer than `target_ms` at a long context, and in a batch."""
+    profile = simlab.Profile(draft_ms=60.0, target_ms=10.0, **fields)
+    reason = simlab.recommend(live, profile, "vllm", batch_size=size).reason
+    speedup, tokens, steps, drafting, verifying = map(float, re.findall(r"\d+\.\d\d", reason))
+    assert (tokens / steps, drafting + verifying) == pytest.approx((speedup, steps), abs=0.011)

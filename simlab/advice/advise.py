@@ -25,7 +25,8 @@ from simlab.sweeps.results import announce
 _ANY = Variant(None, (), 0, None)
 
 
-def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
+def json_rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    """Its rows, with None where a figure is missing, as JSON has no NaN."""
     return table.astype(object).where(table.notna(), None).to_dict("records")
 
 
@@ -56,7 +57,7 @@ class Advice:
     single_setting_speedup: float | None = None  # in this case, of the one setting that is advised for all
 
     def to_dict(self) -> dict[str, Any]:
-        tables = {"predictions": _records(self.predictions), "by_setting": _records(self.by_setting)}
+        tables = {"predictions": json_rows(self.predictions), "by_setting": json_rows(self.by_setting)}
         parts = {"runs": [run.to_dict() for run in self.runs], "cases": [case.to_dict() for case in self.cases]}
         return vars(self) | {"fidelity": "estimated"} | tables | parts
 

@@ -47,8 +47,9 @@ def drafting_of(drafter: Drafter, model: str | None, method: str | None) -> Draf
     return Drafting(rule.name, model or (drafter.model if drafter.has_tokens else None), drafter)
 
 
-def _why_not(row: dict[str, Any], policy: str, profile: Profile) -> str:
-    steps = {name: row[f"{name}_ms"] / row["rounds"] / profile.target_ms for name in ("total", "drafter", "verify")}
+def _why_not(row: dict[str, Any], policy: str) -> str:
+    plain_ms = row["baseline_ms"] / row["tokens"]  # at the trace's contexts and the batch size, as the speedup is
+    steps = {name: row[f"{name}_ms"] / row["rounds"] / plain_ms for name in ("total", "drafter", "verify")}
     return (
         f"Do not speculate. The best setting, {policy}, runs at {row['speedup']:.2f}x: a round yields "
         f"{row['tokens_per_round']:.2f} tokens but takes as long as {steps['total']:.2f} plain ones, "
@@ -80,7 +81,7 @@ def _choose(rules: Engine, drafting: Drafting, scores: Scores, prompts: np.ndarr
         or resampler.ratio(totals[:, 1 + index], totals[:, 1 + order[0]]).low <= 1
     ]
     if top["speedup"] <= 1 or not top["drafted"]:
-        reason = _why_not(top, best.spec, job.profiles[0])
+        reason = _why_not(top, best.spec)
         return Recommendation(
             engine, False, PLAIN_SPEC, 1.0, 1.0, 1.0, top["fidelity"], rules.do_not_speculate, reason, []
         )

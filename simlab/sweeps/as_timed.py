@@ -26,7 +26,8 @@ def replayed(trace: Trace, profile: Profile, drafters: Sequence[str], policies: 
             first_ms = rows["requests"] * profile.target_ms
             catchup_ms = rows["requests"] * float(profile.catchup(1)) * (RECORDED in spec)
             rows["speedup"] = (rows["baseline_ms"] - first_ms) / (rows["total_ms"] - first_ms - catchup_ms)
-            parts.append(rows.assign(round_steps=rows["total_ms"] / rows["rounds"] / profile.target_ms))
+            plain_ms = rows["baseline_ms"] / rows["tokens"]
+            parts.append(rows.assign(round_steps=rows["total_ms"] / rows["rounds"] / plain_ms))
     return pd.concat(parts, ignore_index=True)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from simlab.advice.advise import json_rows
 from simlab.engines.llamacpp import ENGINE
 from simlab.sweeps.results import announce
 
@@ -39,8 +40,8 @@ class Tuning:
     report: Path | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        timed = self.timed.astype(object).where(self.timed.notna(), None).to_dict("records")
-        return vars(self) | {"timed": timed, "replayed": len(self.replayed), "report": self.report and str(self.report)}
+        tables = {"timed": json_rows(self.timed), "replayed": len(self.replayed)}
+        return vars(self) | tables | {"report": self.report and str(self.report)}
 
 
 def with_expected(timed: pd.DataFrame, timed_share: float) -> pd.DataFrame:
