@@ -1,6 +1,6 @@
 """The recorder's time over that of one plain batched generation by the target, which no recorder can do without.
 
-python benchmarks/recording.py autoregressive head --head DIR   # 4 minutes on two cores; train_eagle3.py makes DIR
+python benchmarks/recording.py autoregressive head --head DIR   # about 4 minutes on two cores; train_eagle3.py makes DIR
 python benchmarks/recording.py block                            # roberta-base drafting for gpt2
 python benchmarks/recording.py head --head DIR --live           # against one live run too, which takes minutes more
 
@@ -104,7 +104,7 @@ def measure(case: Case, repeats: int, live: bool) -> None:
 
     print(
         f"{Path(case.target).name} with {Path(case.drafter).name}: {len(prompts)} prompts of {sum(map(len, prompts)) / len(prompts):.0f} "
-        f"tokens on average, up to {case.tokens} new tokens, depth {case.depth}, {torch.get_num_threads()} threads"
+        f"tokens on average, up to {case.tokens} new tokens, depth {case.depth}; threads: {torch.get_num_threads()}"
     )
     for name, own in times.items():
         same = sum(ours == theirs for ours, theirs in zip(outputs[name], outputs["recording"]))
