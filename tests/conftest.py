@@ -23,6 +23,8 @@ DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).parents[1]
 LIVE = DATA / "live" / "trace.jsonl"
 A6000 = "a6000-qwen2.5-32b"
+# For a process that stands for a user's, in which a small job does not wait for the compiler.
+AS_A_USER = {name: value for name, value in os.environ.items() if name != "SIMLAB_COMPILE"}
 FLAT = {"draft_ms": 1, "target_ms": 10}
 
 

@@ -1,0 +1,57 @@
+"""The docs and the notebooks: their links lead somewhere, and their commands run."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import AS_A_USER, ROOT
+
+PAGES_THAT_RUN = "quick-start advice logs tune engines hardware importing metrics learning python drafters load"
+WITH_SIMLAB = AS_A_USER | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def without_code(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", without_code(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in (ROOT / "README.md", ROOT / "traces" / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", without_code(page)):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors_of(target)), (page.name, file, anchor)
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_THAT_RUN.split())])
+def test_the_docs_commands_run(page, tmp_path):
+    """Every sh block but those that install or call make, which is what runs this test. A block whose first line is a
+    comment with a file name is written to that file."""
+    pytest.importorskip("torch")
+    for folder in ("traces", "tests"):  # the quick start records the tests' tiny head
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    ran = 0
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE):
+        if named := re.match(r"# (\S+\.\w+)\n", code):
+            (tmp_path / named[1]).write_text(code)
+        elif language in ("sh", "python") and not re.search(r"^(make|pip|python3? -m venv) ", code, re.MULTILINE):
+            command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
+            result = subprocess.run(command, cwd=tmp_path, env=WITH_SIMLAB, capture_output=True, text=True)
+            assert result.returncode == 0, (code, result.stderr)
+            ran += 1
+    assert ran
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebooks_run(path, tmp_path):
+    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute(env=WITH_SIMLAB)
+    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
