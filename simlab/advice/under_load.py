@@ -20,6 +20,7 @@ from simlab.serving.metrics import speedup_range, spread
 from simlab.serving.simulator import PLAIN, Simulator
 from simlab.serving.sweep import load_column, swept, usual_concurrencies
 from simlab.serving.traffic import Traffic
+from simlab.sweeps.results import fastest_rows
 from simlab.traces import Trace
 
 _SCHEDULE_SEEDS = 2
@@ -46,13 +47,15 @@ def _tried(
         raise Unanswerable(table.attrs["notes"][-1].removeprefix("Left out: "))
     rows = table[table["policy"].isin([*settings, PLAIN.spec])]
     logs = np.log(rows.set_index("policy")[["speedup", "speedup_low", "speedup_high"]]).drop(PLAIN.spec)
-    ranking = np.exp(logs.groupby(level=0, sort=False).mean()).sort_values("speedup", ascending=False, kind="stable")
-    return Trial(simulator, drafting, settings, rows, ranking)
+    means = np.exp(logs.groupby(level=0, sort=False).mean())
+    first = fastest_rows(means.assign(one=0), ["one"]).index
+    others = means.drop(first).sort_values("speedup", ascending=False, kind="stable")
+    return Trial(simulator, drafting, settings, rows, pd.concat([means.loc[first], others]))
 
 
 def _best_rows(table: pd.DataFrame) -> pd.DataFrame:
     """At each load. Plain decoding stands first, and so wins a tie."""
-    return table.loc[table.groupby(load_column(table))["speedup"].idxmax()]
+    return fastest_rows(table, [load_column(table)]).sort_values(load_column(table))
 
 
 def _best_lengths(trial: Trial, loads: list[Traffic]) -> tuple[dict[int, Setting], list[str]]:

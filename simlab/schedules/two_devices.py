@@ -24,7 +24,7 @@ from simlab.replaying.rounds import (
     log_round,
 )
 from simlab.schedules.base import Schedule
-from simlab.schedules.steps import by_request, step_ms
+from simlab.schedules.steps import by_request, steps_ms
 
 if TYPE_CHECKING:
     from simlab.live.decoder import Decoder, Round
@@ -65,7 +65,7 @@ class TwoDevices(Schedule):
     def busy_ms(self, rounds: Rounds, prices: Prices) -> tuple[np.ndarray, np.ndarray]:
         log, contexts = rounds.log, rounds.contexts
         pass_ms = prices.drafter[N_PASSES] + contexts[:, None] * prices.drafter[N_PASS_CONTEXT]
-        return log[:, PASSES, None] * pass_ms, step_ms(prices.verify, log[:, DRAFTED], log[:, PASSES], contexts)
+        return log[:, PASSES, None] * pass_ms, steps_ms(prices.verify, log[:, DRAFTED], log[:, PASSES], contexts)
 
     def times(self, rounds: Rounds, counts: Counts, prices: Prices) -> Times:
         """A turn lasts as long as the slower device, and the overhead."""

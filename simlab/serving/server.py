@@ -12,6 +12,7 @@ from simlab.compiling import njit
 from simlab.drafters.table import ENDLESS
 from simlab.replaying import rounds as r
 from simlab.replaying.rounds import ACCEPTED, DRAFTED, EMITTED, LOG_COLUMNS, PASSES, SHORTEST, leaves_backlog
+from simlab.schedules.steps import one_step_ms
 
 _TIMES = (
     "now_ms",
@@ -112,17 +113,6 @@ def admit(server: Server) -> bool:
 
 
 @_lean
-def rounds_ms(weights: np.ndarray, width: float, passes: int, context: float) -> float:
-    """A step's drafting and verifying, at a mean width and context, without what the drafter catches up on."""
-    low = int(width)
-    curve = weights[r.N_SCALARS + low]
-    if width > low:
-        curve += (width - low) * (weights[r.N_SCALARS + low + 1] - curve)
-    pass_ms = weights[r.N_PASSES] + context * weights[r.N_PASS_CONTEXT]
-    return curve + weights[r.N_ROUNDS] + context * weights[r.N_CONTEXT] + passes * pass_ms
-
-
-@_lean
 def account(server: Server, log: np.ndarray) -> None:
     """End a step whose rounds stand in the log: move the clock on, and free the slots of requests that are done."""
     state, pricing, count = server.state[0], server.pricing, server.state[0].ready
@@ -147,7 +137,9 @@ def account(server: Server, log: np.ndarray) -> None:
     step_ms = state.prefill_ms
     if count:
         weights = pricing.weights[count]
-        own_ms = rounds_ms(weights, widths / count if pricing.ragged else float(widest), most_passes, contexts / count)
+        own_ms = one_step_ms(
+            weights, widths / count if pricing.ragged else float(widest), most_passes, contexts / count
+        )
         own_ms += (backlogs > 0) * weights[r.N_BACKLOGS] + all_accepted * weights[r.N_ACCEPTED]
         step_ms += own_ms * pricing.scale
     state.now_ms += step_ms

@@ -14,7 +14,8 @@ from simlab.drafters.table import FIRST, KNOWN, SECOND, SPLIT, DraftTable, token
 from simlab.policies.base import Batch
 from simlab.replaying.loop import BIASED, DONE, Cursor, Offer, Rule, first_cursor
 from simlab.replaying.rounds import ACCEPTED, DRAFTED
-from simlab.serving.server import Server, account, admit, rounds_ms
+from simlab.schedules.steps import one_step_ms
+from simlab.serving.server import Server, account, admit
 
 begin: Any = None  # these three are `simlab.replaying.loop`'s
 propose: Any = None
@@ -90,7 +91,7 @@ def _batch(server: Server, slots: Slots, table: DraftTable, confidence: np.ndarr
                 shown[age, place, depth] = slots.confidences[server.order[place], age, depth]
     step_ms, weights = np.empty(total + 1), server.pricing.weights[count]
     for verified in range(total + 1):
-        step_ms[verified] = state["prefill_ms"] + rounds_ms(weights, verified / count, passes, contexts / count)
+        step_ms[verified] = state["prefill_ms"] + one_step_ms(weights, verified / count, passes, contexts / count)
     return Batch(lengths, shown[0], last_lengths, last_accepted, shown[1], step_ms)
 
 
