@@ -272,3 +272,15 @@ def test_a_profile_charges_the_confidences_that_p_min_reads():
     cut = {"drafted": 2000, "p_min": 0.6}  # it looks at 2 tokens that it keeps, and at 1 that it drops
     assert round_ms(0.5, **cut) - round_ms(0.0, **cut) == pytest.approx(3 * 0.5)
     assert round_ms(0.5, drafted=6000) == round_ms(0.0, drafted=6000)
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_tree_that_the_profile_has_not_timed_is_said_to_be(timed):
+    times = {"verify_ms": {16: 26.0}, "topk_factor": {4: 1.5}} if timed else {"verify_ms": {4: 21.0}}
+    advice = advice_on("sglang-tree.log", hardware=simlab.Profile(draft_ms=2.0, target_ms=20.0, **times))
+    assert [said(advice, "4 rows of a tree's step"), said(advice, "may look faster")] == [not timed] * 2
+
+
+def test_an_estimate_for_a_batch_says_that_it_leaves_out_the_stalls():
+    tables = (simlab.estimate(0.7, "a100-vllm-llama3.1-8b-eagle3", batch_size=size) for size in (1, 32))
+    assert [any("stalls" in note for note in table.attrs["notes"]) for table in tables] == [False, True]

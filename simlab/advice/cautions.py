@@ -8,8 +8,10 @@ from simlab.advice.forecast import Forecast, all_accepted, hides_steps
 from simlab.engines.methods import drafts_of, may_skip_steps
 from simlab.engines.run import Run
 from simlab.hardware.profile import Profile
+from simlab.limits import MAX_DRAFT_TOKENS, MAX_TREE_TOPK
 from simlab.options import Options
-from simlab.sweeps.caveats import pairing_caveats, profile_caveats
+from simlab.policies import Setting, Tree
+from simlab.sweeps.caveats import pairing_caveats, profile_caveats, tree_caveats
 
 _SMALL_SAMPLE = 30  # rounds
 _LARGE_FIXED_SHARE = 0.9
@@ -62,8 +64,13 @@ def about_runs(forecast: Forecast) -> list[str]:
 
 
 def about_profile(profile: Profile, case: Case, longest: int) -> list[str]:
-    run = case.runs[0]
-    notes = profile_caveats(profile, Options(batch_size=case.concurrency or 1), longest, cost_of(run.method))
+    run, options = case.runs[0], Options(batch_size=case.concurrency or 1)
+    trees: list[Setting] = [
+        Tree(topk=min(own.tree.topk, MAX_TREE_TOPK), nodes=int(np.clip(own.tree.tokens - 1, 1, MAX_DRAFT_TOKENS)))
+        for own in case.runs
+        if own.tree
+    ]
+    notes = profile_caveats(profile, options, longest, cost_of(run.method)) + tree_caveats(profile, options, trees)
     if (case.concurrency or 1) > 1 and profile.prefill_token_ms and not run.streaming:
         notes.append(
             "The log does not say how long its prompts were, so the stalls for other requests' prefill are left out. "

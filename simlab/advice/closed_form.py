@@ -15,7 +15,7 @@ from simlab.hardware.profile import Profile, ProfileLike, load_profile
 from simlab.hardware.stalls import stall_ms
 from simlab.limits import MAX_DRAFT_TOKENS, check_range
 from simlab.options import Options
-from simlab.sweeps.caveats import profile_caveats
+from simlab.sweeps.caveats import profile_caveats, stall_caveats
 from simlab.sweeps.results import announce
 from simlab.traces.tree_shape import TreeShape
 
@@ -101,5 +101,11 @@ def estimate(
     table = pd.DataFrame({"k": lengths, "tokens_per_round": tokens, "round_ms": round_ms})
     table = table.assign(speedup=tokens * loaded.target_ms / round_ms, fidelity="estimated")
     note = "This is a model: it takes tokens to be accepted independently, where real ones come in easy and hard runs."
-    table.attrs["notes"] = announce([note, *profile_caveats(profile, options, max_k, _DRAFT_MODEL_COST)])
+    notes = [note, *profile_caveats(profile, options, max_k, _DRAFT_MODEL_COST)]
+    if stall_caveats(profile, options):
+        notes.append(
+            "It leaves out the stalls for other requests' prefill, which bring a busy server's speedup closer to 1. "
+            "`simlab load` counts them, given a trace."
+        )
+    table.attrs["notes"] = announce(notes)
     return table
