@@ -133,6 +133,40 @@ def test_hf_adaptive_picks_scikit_learns_threshold():
             assert policy.threshold == thresholds[np.argmin(fpr + 3 * (1 - tpr))]
 
 
+def rescanned_rounds(confidence, right, threshold, cap):
+    """hf-adaptive's [start, drafted, accepted], from a whole ROC curve in each round. No draft passes a wrong token."""
+    rounds, start, scores, labels = [], 0, [], []
+    while start < len(right):
+        drafted = accepted = 0
+        while drafted < min(cap, len(right) - start - 1):
+            at, drafted = start + drafted, drafted + 1
+            accepted += right[at]
+            scores.append(confidence[at])
+            labels.append(right[at])
+            if confidence[at] < threshold or not right[at]:
+                break
+        rounds.append([start, drafted, accepted])
+        start += accepted + 1
+        if threshold and len(scores) > 5 and 0 < sum(labels) < len(labels):
+            cuts, place = np.unique(np.negative(scores), return_inverse=True)
+            hits, misses = (np.bincount(place, np.equal(labels, label)).cumsum() for label in (1, 0))
+            threshold = -cuts[np.argmin(misses / misses[-1] + 3 * (1 - hits / hits[-1]))]
+    return rounds
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_hf_adaptive_equals_a_rescan_of_the_whole_request(seed):
+    random, size = np.random.default_rng(seed), 1200 if seed < 10 else 150
+    drawn = random.random(size)
+    confidence = [drawn, drawn.round(1), np.sort(drawn), np.sort(drawn)[::-1].round(2), drawn**0.1][seed % 5]
+    chances = [confidence, np.linspace(0.2, 1, size) * confidence, 0.3 + 0.5 * (confidence > 0.6)][seed % 3]
+    right = (random.random(size) < chances).astype(int).tolist()
+    request = {"id": 1, "prompt": [1], "output": [1] * size, "draft": right, "confidence": confidence.tolist()}
+    trace = simlab.Trace.from_requests({"eos": [0], "max_new_tokens": size}, [request])  # a wrong token is an EOS
+    result = simlab.replay(trace, "hf-adaptive:threshold=0.5,max=4", A6000, compiled=seed < 10)
+    assert [own[:3] for own in rounds_of(result)] == rescanned_rounds(confidence, right, 0.5, 4)
+
+
 def test_cost_aware_follows_the_hardware(live):
     cheap, dear = (simlab.replay(live, "cost-aware", draft_ms=ms, target_ms=50).summary for ms in (0.5, 20))
     assert cheap["mean_drafted"] > 2 * dear["mean_drafted"]
