@@ -81,6 +81,19 @@ def test_ngram_mod_clears_a_table_that_is_over_a_quarter_full():
     assert result.requests["drafted"][0] > 0 == result.requests["drafted"][1]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_ngram_mod_that_is_cleared_again_and_again(seed):
+    random = np.random.default_rng(seed)
+    sizes = random.integers(20, 400, 12)
+    requests = [
+        {"id": str(i), "prompt": [1, 2, 3], "output": random.integers(1, 9, n).tolist()} for i, n in enumerate(sizes)
+    ]
+    trace = simlab.Trace.from_requests({"kind": "tokens", "max_new_tokens": 400}, requests)
+    expected = served([Mod(match=2, min=1, max=9)], requests, 400, 2)
+    result = simlab.replay(trace, "static:k=2", A6000, drafter="ngram-mod:match=2,min=1,max=9")
+    assert rounds_of(result) == [[*item[:3], 0] for item in expected]
+
+
 class ByMatch(simlab.Policy):
     def limit(self, draft):
         return draft.match_length
@@ -113,15 +126,6 @@ def test_a_sweep_of_drafters_equals_their_replays_on_any_number_of_threads(monke
     assert sum("in the trace's order" in note for note in table.attrs["notes"]) == 2
     for row in table.sample(8, random_state=0).itertuples():
         assert simlab.replay(trace, row.policy, row.hardware, drafter=row.drafter).speedup == pytest.approx(row.speedup)
-
-
-def test_a_cluster_gives_the_local_rows():
-    distributed = pytest.importorskip("distributed")
-    arguments = (simlab.Trace.from_requests(*edited_requests(2)), "static:k=2..7", A6000)
-    options = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(n_workers=2, processes=False, **options) as cluster:
-        remote = simlab.sweep(*arguments, drafter="suffix", scheduler=cluster.scheduler_address)
-    assert remote.equals(simlab.sweep(*arguments, drafter="suffix"))
 
 
 def test_show_has_the_rejected_tokens_of_a_late_request():

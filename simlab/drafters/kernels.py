@@ -43,29 +43,6 @@ def counted(drafted: int, accepted: int, emitted: int) -> int:
     return accepted if accepted == drafted else emitted - 1
 
 
-@kernel
-def slot_of(key: int, bits: int) -> int:
-    """Where the search for a key begins in a hash table of 2**bits slots."""
-    return key * -0x61C8864680B583EB >> 64 - bits & (1 << bits) - 1
-
-
-@kernel
-def bits_for(keys: int) -> int:
-    """The size of a hash table that these many keys fill at most half."""
-    bits = 2
-    while 1 << bits < 2 * keys:
-        bits += 1
-    return bits
-
-
-@kernel
-def same_tokens(history: np.ndarray, one: int, other: int, count: int) -> bool:
-    for index in range(count):  # noqa: SIM110
-        if history[one + index] != history[other + index]:
-            return False
-    return True
-
-
 @dataclass
 class Arrays:
     """A compiled drafter's memory. Its arrays serve histories of up to `room` tokens."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from simlab.compiling import njit
+from simlab.drafters.hashing import bits_for, common_length, slot_of
 from simlab.drafters.table import (
     CLOSED,
     ENDLESS,
@@ -28,16 +29,14 @@ def _sources(history: np.ndarray, ngram: int, min_ngram: int, latest: bool) -> n
     """
     size = len(history)
     sources, names = np.full(size, -1), np.zeros(size, np.int64)
-    bits = 2
-    while 1 << bits < 2 * size:
-        bits += 1
+    bits = bits_for(size)
     keys, firsts, lasts = np.empty(1 << bits, np.int64), np.empty(1 << bits, np.int64), np.empty(1 << bits, np.int64)
     for n in range(1, min(ngram, size - 1) + 1):
         keys[:] = -1
         before = names[n - 1]
         for end in range(n, size):
             key = before << 31 | history[end - 1]
-            slot = key * -0x61C8864680B583EB >> 64 - bits & (1 << bits) - 1
+            slot = slot_of(key, bits)
             while keys[slot] != -1 and keys[slot] != key:
                 slot = slot + 1 & (1 << bits) - 1
             if keys[slot] == -1:
@@ -68,9 +67,7 @@ def _entries(
             if end + 1 < size and sources[end + 1] == source + 1:
                 match = match + 1 if history[source] == history[end] else 0
             else:
-                match = 0
-                while match < min(size - end, ENDLESS) and history[source + match] == history[end + match]:
-                    match += 1
+                match = common_length(history, source, end, min(size - end, ENDLESS))
             known = min(stops[source], end) - source
             entries[at, FIRST], entries[at, SPLIT], entries[at, KNOWN] = base + source, known, known
             entries[at, MATCHED] = min(match, known)

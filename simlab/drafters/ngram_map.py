@@ -5,13 +5,13 @@ from one request to the next, so what it has kept then points into the new text.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from simlab.drafters.copying import NGRAM_MAP_K
-from simlab.drafters.kernels import KernelDrafter, Kernels, bits_for, keeps_nothing, kernel, same_tokens, slot_of
-from simlab.limits import MAX_DRAFT_TOKENS, MAX_ENGINE_NGRAM, check_range
+from simlab.drafters.copying import NGRAM_MAP_K, NgramCopier
+from simlab.drafters.hashing import bits_for, ngram_hash, same_tokens, slot_of
+from simlab.drafters.kernels import KernelDrafter, Kernels, keeps_nothing, kernel
 from simlab.policies import Setting
 
 _SLOTS = 2**18
@@ -36,10 +36,7 @@ class _Arrays(NamedTuple):
 
 @kernel
 def _hash(history: np.ndarray, first: int, n: int) -> int:
-    value = 0
-    for index in range(first, first + n):
-        value = value * _FACTOR + history[index] & 0xFFFFFFFF
-    return value
+    return ngram_hash(history, first, n, _FACTOR, 0xFFFFFFFF)
 
 
 @kernel
@@ -147,27 +144,12 @@ def _learn(arrays: _Arrays, accepted: int) -> None:
 
 
 @dataclass(frozen=True)
-class NgramMapK(KernelDrafter):
+class NgramMapK(NgramCopier, KernelDrafter):
     """Looks up the last `n` tokens, and copies up to `m`."""
 
     name = "ngram-map-k"
     method = NGRAM_MAP_K
     kernels = Kernels(_begin, _offer, _learn, keeps_nothing)
-
-    n: int = 12
-    m: int = 48
-
-    def __post_init__(self) -> None:
-        check_range("ngram-map-k's n", self.n, 1, MAX_ENGINE_NGRAM)
-        check_range("ngram-map-k's m", self.m, 1, MAX_DRAFT_TOKENS)
-
-    @classmethod
-    def search_grid(cls, given: dict[str, str]) -> dict[str, str]:
-        return {"n": "2/3/4/6/8/12", "m": "4/8/16/32/48"}
-
-    @property
-    def longest(self) -> int:
-        return self.m
 
     def new_arrays(self, setting: Setting) -> _Arrays:
         slots, nothing = np.zeros((2, _SLOTS), np.int32), np.zeros((0, 2), np.int32)
@@ -178,9 +160,6 @@ class NgramMapK(KernelDrafter):
         keys = np.zeros((tokens, 2), np.int32)
         keys[: arrays.counts[_KEYS]] = arrays.keys[: arrays.counts[_KEYS]]
         return arrays._replace(keys=keys, by_tokens=np.zeros(1 << bits_for(2 * tokens), np.int32))
-
-    def engine_options(self, engine: str) -> dict[str, Any]:
-        return {"--spec-ngram-map-k-size-n": self.n, "--spec-ngram-map-k-size-m": self.m}
 
     def engine_caveats(self, engine: str) -> list[str]:
         return ["ngram-map-k keeps a map for each slot. These figures are for a server with one, as under -np 1."]

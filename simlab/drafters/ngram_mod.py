@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simlab.drafters.copying import NGRAM_MOD
+from simlab.drafters.hashing import ngram_hash
 from simlab.drafters.kernels import KernelDrafter, Kernels, keeps_nothing, kernel
 from simlab.limits import MAX_DRAFT_TOKENS, MAX_ENGINE_NGRAM, check_range
 from simlab.policies import Setting
@@ -18,7 +19,10 @@ _MASK = _SLOTS - 1
 _FACTOR = 6364136223846793005 & _MASK  # a slot is the hash's low bits, and the higher ones never reach those
 _LAG = 32  # the output enters the table once it is this far ahead of what has been entered
 _LOW_ROUNDS = 5  # in a row, with under a quarter accepted, which clear the table
-_USED, _ENTERED, _OFFERED, _LOW, _PROMPT = range(5)
+_USED, _ENTERED, _OFFERED, _LOW, _PROMPT, _HOLDS = range(6)
+# What the table _HOLDS. After the engine clears it, the next round enters the whole request again, which on a long one
+# is slow. So a table that holds this request alone is only marked as _CLEARED, and is then kept if that round comes.
+_SEVERAL, _THIS_REQUEST, _CLEARED = range(3)
 
 
 class _Arrays(NamedTuple):
@@ -33,10 +37,7 @@ class _Arrays(NamedTuple):
 
 @kernel
 def _hash(arrays: _Arrays, history: np.ndarray, first: int) -> int:
-    slot = 0
-    for index in range(first, first + arrays.match):
-        slot = slot * _FACTOR + history[index] & _MASK
-    return slot
+    return ngram_hash(history, first, arrays.match, _FACTOR, _MASK)
 
 
 @kernel
@@ -63,7 +64,9 @@ def _clear(arrays: _Arrays) -> None:
 
 @kernel
 def _begin(arrays: _Arrays, history: np.ndarray, end: int) -> None:
-    arrays.counts[_ENTERED], arrays.counts[_PROMPT] = 0, end
+    if arrays.counts[_HOLDS] == _CLEARED:
+        _clear(arrays)
+    arrays.counts[_ENTERED], arrays.counts[_PROMPT], arrays.counts[_HOLDS] = 0, end, _SEVERAL
     if end >= arrays.match:
         _enter(arrays, history, end)
         if 4 * arrays.counts[_USED] > _SLOTS:
@@ -75,8 +78,9 @@ def _offer(arrays: _Arrays, history: np.ndarray, end: int, draft: np.ndarray) ->
     counts, match, seen = arrays.counts, arrays.match, end - 1  # the engine's history leaves out the newest token
     if end == counts[_PROMPT] or seen < match:
         return 0, 0
-    if counts[_ENTERED] + _LAG < seen:
+    if counts[_ENTERED] + _LAG < seen or counts[_HOLDS] == _CLEARED:
         _enter(arrays, history, seen)
+        counts[_HOLDS] = min(counts[_HOLDS], _THIS_REQUEST)
     slot, size = _hash(arrays, history, end - match), 0
     while size < arrays.most and arrays.successors[slot]:
         draft[size] = arrays.successors[slot] - 1
@@ -91,9 +95,14 @@ def _offer(arrays: _Arrays, history: np.ndarray, end: int, draft: np.ndarray) ->
 def _learn(arrays: _Arrays, accepted: int) -> None:
     counts = arrays.counts
     counts[_LOW] = counts[_LOW] + 1 if 4 * accepted < counts[_OFFERED] else 0
-    if counts[_LOW] >= _LOW_ROUNDS:
+    if counts[_LOW] < _LOW_ROUNDS:
+        return
+    counts[_LOW] = 0
+    if counts[_HOLDS] == _THIS_REQUEST and counts[_ENTERED] > _LAG:
+        counts[_HOLDS] = _CLEARED
+    else:
         _clear(arrays)
-        counts[_LOW] = counts[_ENTERED] = 0
+        counts[_ENTERED], counts[_HOLDS] = 0, _THIS_REQUEST
 
 
 @dataclass(frozen=True)
@@ -122,7 +131,7 @@ class NgramMod(KernelDrafter):
         return self.max
 
     def new_arrays(self, setting: Setting) -> _Arrays:
-        slots, counts = np.zeros((2, _SLOTS), np.int32), np.zeros(5, np.int64)
+        slots, counts = np.zeros((2, _SLOTS), np.int32), np.zeros(6, np.int64)
         return _Arrays(slots[0], slots[1], counts, self.match, self.min, self.max, pow(_FACTOR, self.match, _SLOTS))
 
     def engine_options(self, engine: str) -> dict[str, Any]:

@@ -6,17 +6,15 @@ copy never reaches that token. An occurrence at the very start of the history do
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from simlab.compiling import njit
-from simlab.drafters.base import MATCH_LENGTH, Drafter
-from simlab.drafters.copying import NGRAM_SIMPLE
-from simlab.drafters.kernels import bits_for, same_tokens, slot_of
+from simlab.drafters.base import MATCH_LENGTH
+from simlab.drafters.copying import NGRAM_SIMPLE, NgramCopier
+from simlab.drafters.hashing import bits_for, common_length, same_tokens, slot_of
 from simlab.drafters.proposer import Proposal, Proposer
 from simlab.drafters.table import CLOSED, ENTRY_COLUMNS, FIRST, KNOWN, MATCHED, SPLIT, DraftTable, histories, new_table
-from simlab.limits import MAX_DRAFT_TOKENS, MAX_ENGINE_NGRAM, check_range
 from simlab.policies import Setting
 from simlab.traces import RowGroup
 
@@ -55,38 +53,21 @@ def _entries(tokens: np.ndarray, edges: np.ndarray, offsets: np.ndarray, n: int,
         earlier, prompt = _earlier_ends(history, n), len(history) - (offsets[request + 1] - offsets[request])
         for end in range(max(prompt + 1, n + m + 3), len(history)):
             source = earlier[end] if earlier[end] < end - 1 else earlier[end - 1]
-            size, matched, at = min(m, end - 1 - source), 0, offsets[request] + end - prompt
+            size, at = min(m, end - 1 - source), offsets[request] + end - prompt
             if not source or size < n:
                 continue
-            while matched < min(size, len(history) - end) and history[source + matched] == history[end + matched]:
-                matched += 1
             entries[at, FIRST], entries[at, SPLIT], entries[at, KNOWN] = edges[request] + source, size, size
-            entries[at, MATCHED] = matched
+            entries[at, MATCHED] = common_length(history, source, end, min(size, len(history) - end))
     return entries
 
 
 @dataclass(frozen=True)
-class NgramSimple(Drafter):
+class NgramSimple(NgramCopier):
     """Looks up the last `n` tokens, copies up to `m`, and drops a copy that is shorter than `n`."""
 
     name = "ngram-simple"
     method = NGRAM_SIMPLE
     draft_signals = (MATCH_LENGTH,)
-
-    n: int = 12
-    m: int = 48
-
-    def __post_init__(self) -> None:
-        check_range("ngram-simple's n", self.n, 1, MAX_ENGINE_NGRAM)
-        check_range("ngram-simple's m", self.m, 1, MAX_DRAFT_TOKENS)
-
-    @classmethod
-    def search_grid(cls, given: dict[str, str]) -> dict[str, str]:
-        return {"n": "2/3/4/6/8/12", "m": "4/8/16/32/48"}
-
-    @property
-    def longest(self) -> int:
-        return self.m
 
     def proposer(self, eos: list[int]) -> Proposer:
         return _SimpleProposer(self.n, self.m)
@@ -99,9 +80,6 @@ class NgramSimple(Drafter):
 
     def signal(self, row_group: RowGroup, name: str) -> np.ndarray:
         return np.where(self.table(row_group).entries[:, KNOWN] > 0, float(self.n), 0.0)
-
-    def engine_options(self, engine: str) -> dict[str, Any]:
-        return {"--spec-ngram-simple-size-n": self.n, "--spec-ngram-simple-size-m": self.m}
 
     def caveats(self, settings: list[Setting]) -> list[str]:
         never = "ngram-simple drops a draft that is shorter than n, so where m is below n it never drafts."

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simlab.drafters.kernels import bits_for, kernel, slot_of
+from simlab.drafters.hashing import bits_for, slot_of
+from simlab.drafters.kernels import kernel
 
 _NODES, _BITS, _ADDED = range(3)
 _DEPTH, _LAST = range(2)
