@@ -151,11 +151,6 @@ class Drafter:
         """Whether it is a recording of an autoregressive model, under any engine's rules for rounds."""
         return self.right_by_position and not self.is_log
 
-    @property
-    def has_spine(self) -> bool:
-        """Whether its token at every output position was recorded, and holds for every round."""
-        return self.is_draft_model and self.drafts_first_token
-
     def refusal(self, setting: Setting) -> str | None:
         """Why it cannot answer this setting, for a cause of its own."""
         return None

@@ -8,6 +8,7 @@ import numpy as np
 from simlab.errors import SimlabError, Unanswerable, suggest
 from simlab.policies.fields import BUFFER_SIZE, Field, checked_value, fields_of, read_fields, value_text
 from simlab.policies.fitting import FIT, FitNote, note_fits
+from simlab.policies.rungs import Rung
 
 # What `stop` may answer. False is CONTINUE, and True is STOP.
 CONTINUE = 0
@@ -73,6 +74,11 @@ class Setting:
     source: ClassVar[str] = ""  # where the rule comes from
     grid: ClassVar[str] = ""  # the values that a default sweep tries, each under every usual cap
     _caveat: ClassVar[str] = ""  # where its engine will differ from its results
+
+    @property
+    def _rung(self) -> Rung | None:
+        """Its rule as one that shares a walk with other thresholds and caps. It counts in built-in policies alone."""
+        return None
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)

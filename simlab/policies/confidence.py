@@ -1,5 +1,6 @@
 from simlab.policies.base import Draft, Policy
 from simlab.policies.fields import length_param, param
+from simlab.policies.rungs import Ladder, Rung, confidence_of
 
 
 class Confidence(Policy):
@@ -8,10 +9,13 @@ class Confidence(Policy):
     name = "confidence"
     source = "transformers 5.27.1 without scikit-learn (ConfidenceCriteria)"
     grid = "threshold=0.05..0.95..0.05"
-    ladder = ("confidence", 1)  # see simlab.replaying.ladder
 
     threshold: float = param(0.4, "least confidence to go on", 0, 1)
     max: int = length_param(20, "longest draft")
+
+    @property
+    def _rung(self) -> Rung:
+        return Rung(Ladder(confidence_of), self.threshold)
 
     def stop(self, draft: Draft) -> int:
         return draft.confidence < self.threshold

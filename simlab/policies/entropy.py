@@ -1,5 +1,8 @@
 from simlab.policies.base import Draft, Policy
 from simlab.policies.fields import length_param, param
+from simlab.policies.rungs import Ladder, Rung
+
+_LADDER = Ladder(lambda entropy: -entropy)
 
 
 class Entropy(Policy):
@@ -8,10 +11,13 @@ class Entropy(Policy):
     name = "entropy"
     source = "SVIP (Geralt-Targaryen/SVIP, 4caca9c)"
     grid = "threshold=0.2..4..0.2"
-    ladder = ("entropy", -1)  # see simlab.replaying.ladder
 
     threshold: float = param(0.6, "most entropy to go on, in nats", 0)
     max: int = length_param(40, "longest draft")
+
+    @property
+    def _rung(self) -> Rung:
+        return Rung(_LADDER, -self.threshold)
 
     def stop(self, draft: Draft) -> int:
         return draft.entropy > self.threshold

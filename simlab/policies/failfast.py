@@ -1,5 +1,6 @@
 from simlab.policies.base import CONTINUE, REUSE, STOP, Draft, Policy
 from simlab.policies.fields import length_param, param, scratch
+from simlab.policies.rungs import Ladder, Rung, confidence_of
 
 
 class FailFast(Policy):
@@ -18,6 +19,10 @@ class FailFast(Policy):
     @property
     def _reuses(self) -> bool:
         return bool(self.reuse)
+
+    @property
+    def _rung(self) -> Rung | None:
+        return None if self.reuse else Rung(Ladder(confidence_of, step=self.step), self.threshold)
 
     def stop(self, draft: Draft) -> int:
         if draft.confidence < self.threshold:

@@ -15,7 +15,7 @@ from simlab.limits import MAX_DRAFT_TOKENS, MAX_REQUEST_TOKENS
 
 BUFFER_SIZE = MAX_REQUEST_TOKENS + MAX_DRAFT_TOKENS + 2
 _LISTED_VALUES = 32  # a longer array stands in a spec as its checksum
-_DESCRIPTIVE = {"name", "source", "needs", "grid", "ladder"}
+_DESCRIPTIVE = {"name", "source", "needs", "grid"}
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -1,5 +1,9 @@
 from simlab.policies.base import CONTINUE, DROP, Draft, Policy
 from simlab.policies.fields import length_param, param
+from simlab.policies.rungs import Ladder, Rung
+
+_LEAST_MASS = 1e-30
+_LADDER = Ladder(lambda confidence, top10_mass: confidence / top10_mass.clip(_LEAST_MASS), drops=True)
 
 
 class LlamaCpp(Policy):
@@ -13,8 +17,12 @@ class LlamaCpp(Policy):
     min: int = length_param(0, "--spec-draft-n-min", low=0)
     p_min: float = param(0.75, "--spec-draft-p-min", 0, 1)
 
+    @property
+    def _rung(self) -> Rung | None:
+        return None if self.min else Rung(_LADDER, self.p_min)
+
     def stop(self, draft: Draft) -> int:
-        return DROP if draft.confidence / max(draft.top10_mass, 1e-30) < self.p_min else CONTINUE
+        return DROP if draft.confidence / max(draft.top10_mass, _LEAST_MASS) < self.p_min else CONTINUE
 
     def shortest(self, draft: Draft) -> int:
         return self.min

@@ -1,5 +1,6 @@
 from simlab.policies.base import Draft, Policy
 from simlab.policies.fields import length_param, param, scratch
+from simlab.policies.rungs import Ladder, Rung, confidence_of
 
 
 class Product(Policy):
@@ -12,6 +13,10 @@ class Product(Policy):
     threshold: float = param(0.2, "least product to go on", 0, 1)
     max: int = length_param(20, "longest draft")
     product: float = scratch(1.0)
+
+    @property
+    def _rung(self) -> Rung:
+        return Rung(Ladder(confidence_of, multiplies=True), self.threshold)
 
     def stop(self, draft: Draft) -> int:
         self.product *= draft.confidence

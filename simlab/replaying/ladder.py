@@ -1,155 +1,163 @@
-"""Many thresholds of one policy in one walk over an autoregressive trace.
+"""Many thresholds and caps of one policy, in one walk over a draft model's trace.
 
-It serves a policy whose class says `ladder = (signal, sign)`: it stops after a token with sign * signal below
-sign * threshold, and has a cap `max`. Two facts make the walk short. Whatever the threshold, a round begins right
-after each wrong draft token, so the stretches between those tokens are independent. And a stretch runs the same way
-for every threshold up to the least value that it let pass. So each stretch is replayed once for each distinct
-outcome, and its counts are added to a whole range of thresholds, as differences.
+Picture the settings as a grid, with rising thresholds down the side and rising caps along the top. Whatever the
+setting, a round begins right after each wrong draft token, so the whole grid starts there together. As a draft grows,
+a low score ends it for the highest thresholds, and its length ends it for the lowest cap. So the settings that share a
+round always form a *box* of the grid, and each round is replayed and counted once for its whole box.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from simlab.compiling import njit
-from simlab.drafters.table import CLOSED, KNOWN, MATCHED, SECOND, SPLIT, DraftTable, token_index
-from simlab.replaying.rounds import (
-    N_ACCEPTED,
-    N_BACKLOGS,
-    N_CONTEXT,
-    N_DRAFTED,
-    N_LONGEST_ACCEPTED,
-    N_LONGEST_DRAFTED,
-    N_OPEN_PASS_CONTEXT,
-    N_OPEN_PASSES,
-    N_PASS_CONTEXT,
-    N_PASSES,
-    N_ROUNDS,
-    N_SCALARS,
-    leaves_backlog,
+from simlab.drafters.table import CLOSED, FIRST, KNOWN, MATCHED, SECOND, SPLIT, DraftTable, token_index
+from simlab.policies.rungs import Ladder
+from simlab.replaying.boxes import (
+    Box,
+    Grid,
+    add_times,
+    all_counts,
+    clear,
+    count_capped,
+    count_open,
+    count_round,
+    lean,
+    new_corners,
+    take_counts,
 )
+from simlab.replaying.rounds import N_CONTEXT, N_PASS_CONTEXT, N_SCALARS, Counts
 
 
-@njit(cache=True, nogil=True, inline="always")
-def _rung_above(thresholds: np.ndarray, value: float, low: int) -> int:
-    """The first threshold, from `low` on, that is above `value`."""
-    size = len(thresholds) - low
+class Pricing(NamedTuple):
+    weights: np.ndarray  # [counts, profiles]: the cost of one of each count
+    baseline_ms: np.ndarray  # [requests, profiles]
+    prefill_ms: np.ndarray  # the same: what is added to a request's time
+
+
+class Climbed(NamedTuple):
+    """The settings are in the order of the grid, threshold by threshold."""
+
+    counts: list[tuple[np.ndarray, Counts]]  # some settings' numbers, and their counts over all the requests
+    speedup_sums: np.ndarray  # [settings, profiles]: of the requests' own speedups
+    request_ms: np.ndarray  # [settings, profiles, requests], with no requests unless they were asked for
+
+
+@lean
+def _first_above(thresholds: np.ndarray, score: float, low: int, high: int) -> int:
+    size = high - low
     while size > 1:
         half = size >> 1
-        low += half * (thresholds[low + half - 1] <= value)
+        low += half * (thresholds[np.uint64(low + half - 1)] <= score)
         size -= half
-    return low + (thresholds[low] <= value)
+    return low
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
-def climb(
-    table: DraftTable, values: np.ndarray, thresholds: np.ndarray, cap: int, weights: np.ndarray, scale: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Pooled counts for each of the ascending `thresholds`, and the sum over requests of scale / (counts @ weights).
+@lean
+def _wait(waiting: np.ndarray, count: int, at: int, box: Box) -> int:
+    waiting[count, 0], waiting[count, 1], waiting[count, 2] = at, box.low, box.high
+    waiting[count, 3], waiting[count, 4] = box.first, box.last
+    return count + 1
 
-    `weights` is [N_SCALARS + cap + 1, columns]. `scale` is [2, requests, columns]: each request's numerator, and
-    what its denominator starts from.
-    """
-    entries, rungs, columns, lengths = table.entries, len(thresholds), weights.shape[1], cap + 1
-    counts = np.zeros((rungs + 1, N_SCALARS + 3 * lengths))
-    accepts = np.zeros((rungs + 1, lengths), np.int32)
-    ratios, steps = np.zeros((rungs + 1, columns)), np.zeros((rungs + 1, columns))
-    touched = np.zeros(rungs + 1, np.bool_)
-    cost, before, ratio = np.empty(columns), np.empty(columns), np.empty(columns)
-    fixed, sloped = weights[N_SCALARS:].copy(), np.empty((lengths, columns))
-    for length in range(lengths):
-        for column in range(columns):
-            fixed[length, column] += weights[N_ROUNDS, column] + length * weights[N_PASSES, column]
-            sloped[length, column] = weights[N_CONTEXT, column] + length * weights[N_PASS_CONTEXT, column]
-    backlog = weights[N_BACKLOGS]
-    log = np.empty((np.diff(table.offsets).max(), 4), np.int64)
 
+@lean
+def _walk(grid: Grid, table: DraftTable, values: np.ndarray, request: int, waiting: np.ndarray) -> None:
+    """Count every round of one request. `waiting` has room for the boxes whose next round is still to come."""
+    entries, thresholds, caps, base = table.entries, grid.thresholds, grid.caps, table.offsets[request]
+    finish, count = base, 0
+    while count or finish < table.offsets[request + 1]:
+        if not count:  # every setting has come past the last wrong token
+            count = _wait(waiting, count, finish, Box(0, len(thresholds), 0, len(caps)))
+            finish = min(finish + entries[finish, MATCHED] + 1, table.offsets[request + 1])
+        count -= 1
+        at, low, high = waiting[count, 0], waiting[count, 1], waiting[count, 2]
+        first, last, context = waiting[count, 3], waiting[count, 4], table.prompt_tokens[request] + at - base
+        known, matched, room = entries[at, KNOWN], entries[at, MATCHED], max(table.budget - (at - base) - 1, 0)
+        own, split, second = entries[at, FIRST], entries[at, SPLIT], entries[at, SECOND]
+
+        # The caps from `capped` up to `first` have ended the draft behind its wrong token, and are yet to be counted.
+        depth, capped, score, judged_at = 0, first, 1.0 if grid.multiplies else np.inf, grid.step
+        while depth < min(known, room) and low < high and first < last:
+            value = values[np.uint64(token_index(own, split, second, depth))]
+            depth, score = depth + 1, score * value if grid.multiplies else min(score, value)
+            if depth == judged_at:
+                judged_at += grid.step
+                if score < thresholds[np.uint64(high - 1)]:
+                    count_capped(grid, Box(low, high, capped, first), context, matched)
+                    box = Box(_first_above(thresholds, score, low, high), high, first, last)
+                    drafted, capped, high = depth - grid.drops, first, box.low
+                    count_round(grid, box, context, drafted, min(drafted, matched), depth)
+                    if at + drafted + 1 < finish:
+                        count = _wait(waiting, count, at + drafted + 1, box)
+            if depth == caps[np.uint64(first)] and low < high:
+                box, first = Box(low, high, first, first + 1), first + 1
+                if depth <= matched:
+                    capped = first
+                    count_round(grid, box, context, depth, depth, depth)
+                    if at + depth + 1 < finish:
+                        count = _wait(waiting, count, at + depth + 1, box)
+        count_capped(grid, Box(low, high, capped, first), context, matched)
+        if low == high or first == last:
+            continue
+        if depth == room or entries[at, CLOSED]:
+            count_round(grid, Box(low, high, first, last), context, depth, min(depth, matched), depth)
+            if at + depth + 1 < finish:
+                count = _wait(waiting, count, at + depth + 1, Box(low, high, first, last))
+        else:  # it runs past the recording
+            for place in range(first, last):
+                count_open(grid, Box(low, high, place, place + 1), context, min(caps[place], room), matched, known)
+
+
+@njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+def _climb(
+    grid: Grid,
+    table: DraftTable,
+    values: np.ndarray,
+    pricing: Pricing,
+    room: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
+    taken: np.ndarray,
+    speedup_sums: np.ndarray,
+    request_ms: np.ndarray,
+) -> None:
+    """The last three are filled in. Each has its caps first and its thresholds last, after any requests."""
+    waiting, sums, counts, total_ms = room
     for request in range(len(table.offsets) - 1):
-        base, end = table.offsets[request], table.offsets[request + 1]
-        shift, last = table.prompt_tokens[request] - base, base + table.budget - 1
-        begin = base
-        while begin < end:
-            finish = min(begin + entries[begin, MATCHED] + 1, end)
-            split, second = entries[begin, SPLIT], entries[begin, SECOND]
-            limit, closed, wrong = (
-                begin + entries[begin, KNOWN],
-                entries[begin, CLOSED],
-                begin + entries[begin, MATCHED],
-            )
-            before[:] = 0
-            rung = 0
-            while rung < rungs:
-                threshold, least, at, rounds = thresholds[rung], np.inf, begin, 0
-                while at < finish:
-                    wanted = min(at + cap, last)
-                    reach, index, stopped = min(wanted, limit), at, False
-                    while index < reach:
-                        value = values[token_index(begin, split, second, index - begin)]
-                        index += 1
-                        if value < threshold:
-                            stopped = True
-                            break
-                        least = min(least, value)
-                    log[rounds, 0], log[rounds, 1] = at + shift, index - at
-                    log[rounds, 2] = (index if stopped or closed else wanted) - at
-                    log[rounds, 3] = min(index, wrong) - at
-                    at += log[rounds, 3] + 1
-                    rounds += 1
-                above = _rung_above(thresholds, least, rung)
+        _walk(grid, table, values, request, waiting)
+        for place in range(len(grid.caps)):
+            take_counts(grid, place, sums, counts, taken[place])
+            for profile in range(pricing.weights.shape[1]):
+                clear(total_ms)
+                for column in range(N_SCALARS + grid.caps[place] + 1):  # in `weigh`'s order, so it rounds alike
+                    if pricing.weights[column, profile]:
+                        add_times(total_ms, counts[column], pricing.weights[column, profile])
+                baseline_ms, prefill_ms = pricing.baseline_ms[request, profile], pricing.prefill_ms[request, profile]
+                speedups = speedup_sums[place, profile]
+                for rung in range(len(total_ms)):
+                    speedups[rung] += baseline_ms / (total_ms[rung] + prefill_ms)
+                for rung in range(len(total_ms) if len(request_ms) else 0):
+                    request_ms[request, place, profile, rung] = total_ms[rung] + prefill_ms
 
-                cost[:] = 0
-                drafts = accepted_sum = backlogs = contexts = pass_contexts = 0
-                for index in range(rounds):
-                    context, shortest, drafted, accepted = log[index, 0], log[index, 1], log[index, 2], log[index, 3]
-                    full = leaves_backlog(accepted, drafted)
-                    drafts, accepted_sum, backlogs = drafts + drafted, accepted_sum + accepted, backlogs + full
-                    contexts, pass_contexts = contexts + context, pass_contexts + drafted * context
-                    for column in range(columns):
-                        cost[column] += (
-                            fixed[drafted, column] + context * sloped[drafted, column] + full * backlog[column]
-                        )
-                    for row, sign in ((rung, 1), (above, -1)):
-                        counts[row, N_SCALARS + drafted] += sign
-                        accepts[row, accepted] += sign
-                        if shortest != drafted:
-                            counts[row, N_OPEN_PASSES] += sign * (drafted - shortest)
-                            counts[row, N_OPEN_PASS_CONTEXT] += sign * (drafted - shortest) * context
-                            counts[row, N_SCALARS + lengths + shortest] += sign
-                            counts[row, N_SCALARS + 2 * lengths + drafted] += sign
-                for row, sign in ((rung, 1), (above, -1)):
-                    counts[row, N_ROUNDS] += sign * rounds
-                    counts[row, N_DRAFTED] += sign * drafts
-                    counts[row, N_ACCEPTED] += sign * accepted_sum
-                    counts[row, N_BACKLOGS] += sign * backlogs
-                    counts[row, N_CONTEXT] += sign * contexts
-                    counts[row, N_PASS_CONTEXT] += sign * pass_contexts
-                for column in range(columns):
-                    steps[rung, column] += cost[column] - before[column]
-                    before[column] = cost[column]
-                touched[rung], rung = True, above
-            begin = finish
 
-        for column in range(columns):
-            cost[column], ratio[column] = scale[1, request, column], 0
-        for rung in range(rungs):
-            if touched[rung]:
-                touched[rung] = False
-                for column in range(columns):
-                    cost[column] += steps[rung, column]
-                    now = scale[0, request, column] / cost[column]
-                    ratios[rung, column] += now - ratio[column]
-                    steps[rung, column], ratio[column] = 0, now
-
-    for rung in range(1, rungs):
-        for column in range(counts.shape[1]):
-            counts[rung, column] += counts[rung - 1, column]
-        for column in range(lengths):
-            accepts[rung, column] += accepts[rung - 1, column]
-        for column in range(columns):
-            ratios[rung, column] += ratios[rung - 1, column]
-    for rung in range(rungs):
-        counts[rung, N_PASSES] = counts[rung, N_DRAFTED]
-        for length in range(lengths):
-            if counts[rung, N_SCALARS + length]:
-                counts[rung, N_LONGEST_DRAFTED] = length
-            if accepts[rung, length]:
-                counts[rung, N_LONGEST_ACCEPTED] = length
-    return counts[:rungs], ratios[:rungs]
+def climb(
+    table: DraftTable,
+    values: np.ndarray,
+    ladder: Ladder,
+    thresholds: np.ndarray,
+    caps: np.ndarray,
+    pricing: Pricing,
+    by_request: bool,
+) -> Climbed:
+    """Replay each of the rising `thresholds` under each of the rising `caps`, from the tokens' `values`."""
+    corners, lengths, settings = new_corners(thresholds, caps), int(caps[-1]) + 1, len(thresholds) * len(caps)
+    (requests, profiles), priced = pricing.baseline_ms.shape, (N_SCALARS + lengths, len(thresholds))
+    counts_context = bool(pricing.weights[[N_CONTEXT, N_PASS_CONTEXT]].any())
+    grid = Grid(thresholds, caps, corners.ravel(), lengths, counts_context, *ladder[1:])
+    room = np.zeros((settings, 1 + len(Box._fields)), np.int64), np.zeros(priced), np.zeros(priced), np.zeros(priced[1])
+    taken, speedup_sums = np.zeros((len(caps), *priced)), np.zeros((len(caps), profiles, len(thresholds)))
+    request_ms = np.empty((requests * by_request, *speedup_sums.shape), np.float32)
+    _climb(grid, table, values, pricing, room, taken, speedup_sums, request_ms)
+    return Climbed(
+        all_counts(corners, taken, caps),
+        speedup_sums.transpose(2, 0, 1).reshape(settings, profiles),
+        request_ms.transpose(3, 1, 2, 0).reshape(settings, profiles, len(request_ms)),
+    )

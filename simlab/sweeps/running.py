@@ -9,31 +9,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simlab.compiling import always
 from simlab.errors import Unanswerable
 from simlab.hardware.profile import Profile
 from simlab.options import Options
 from simlab.policies import Setting
 from simlab.policies.traits import Unforeseen, prepared
 from simlab.progress import progress
+from simlab.replaying.imputation import DRAWS
 from simlab.replaying.replayer import is_interpreted
 from simlab.sweeps.folds import in_folds
 from simlab.sweeps.job import Decoding, Job
-from simlab.sweeps.metrics import AT, merge, pool
+from simlab.sweeps.ladders import LadderGrid, ladder_grids
+from simlab.sweeps.metrics import merge
 from simlab.sweeps.mixing import count_mixes
-from simlab.sweeps.scoring import Scorer, ladder_of, scorers
+from simlab.sweeps.scoring import Scored, Scorer, scorers
 from simlab.sweeps.workers import Workers
 from simlab.traces import RowGroup, Trace
 
 _UNIT_SETTINGS = 512  # a unit of work replays about this many settings on one row group
 _ORDERED_SETTINGS = 4  # or this many on all of them in order, each with a memory of up to tens of megabytes
-_LADDER_SETTINGS = 16  # a ladder costs as much as this many; fewer thresholds are replayed one by one
-_LADDER_RUNGS = 4096
-_LADDER_REPLAYS = 500  # row groups times settings; a smaller sweep is not worth compiling the ladder for
+_LADDER_WEIGHT = 32  # a ladder takes about as long as this many settings
+# Output tokens times settings. With more for each policy, Python would take longer than compiling does.
+_INTERPRETED_WORK = 150_000
 
 
 class Task(NamedTuple):
-    rows: list[int]  # in the sweep's list of settings; several make a ladder
-    policies: list[Setting]
+    rows: list[int]  # in the sweep's list of settings
+    first: Setting
+    grid: LadderGrid | None = None  # where there are several
 
 
 @dataclass
@@ -45,34 +49,23 @@ class Scores:
     refused: dict[int, str] = field(default_factory=dict)  # settings that were passed over, and why
 
 
-def _tasks(job: Job, settings: dict[int, Setting], may_share: bool) -> list[Task]:
-    ladders, tasks = {}, []  # type: ignore[var-annotated]
-    shares = may_share and job.drafter.has_spine and job.options.compiled and job.schedule.sums_counts
-    for row, policy in settings.items():
-        key = (type(policy), policy.values["max"]) if shares and ladder_of(policy) and not job.in_order(policy) else row
-        ladders.setdefault(key, []).append((row, policy))
-    for members in ladders.values():
-        size = _LADDER_RUNGS if len(members) >= _LADDER_SETTINGS else 1
-        for low in range(0, len(members), size):
-            tasks.append(Task(*map(list, zip(*members[low : low + size]))))
-    return tasks
+def _tasks(job: Job, settings: dict[int, Setting], tokens: int, row_groups: int) -> list[Task]:
+    tasks = [Task(grid.rows, grid.first, grid) for grid in ladder_grids(job, settings, tokens, row_groups)]
+    shared = {row for task in tasks for row in task.rows}
+    return tasks + [Task([row], setting) for row, setting in settings.items() if row not in shared]
 
 
 def _units(tasks: list[Task], at_least: int, size: int) -> list[list[Task]]:
-    weight = sum(_LADDER_SETTINGS if len(task.rows) > 1 else 1 for task in tasks)
+    weight = sum(_LADDER_WEIGHT if task.grid else 1 for task in tasks)
     count = min(len(tasks), max(at_least, -(-weight // size)))
     return [tasks[index::count] for index in range(count)]
 
 
-def _score_task(scorer: Scorer, task: Task, by_request: bool, skip: bool) -> Any:
-    """Its sums and its requests' times, why the row group cannot answer it, or what it did unforeseen."""
+def _score_task(scorer: Scorer, task: Task, by_request: bool, skip: bool) -> Scored | str | Unforeseen:
+    """Its results, why the row group cannot answer it, or what it did unforeseen."""
     try:
-        if len(task.rows) > 1:
-            return scorer.score_ladder(task.policies), None
-        if by_request:
-            sums = scorer.score(task.policies[0], by_request=True)
-            return pool(sums)[None], sums[..., AT["total_ms"]].T.astype(np.float32)
-        return scorer.score(task.policies[0])[None], None
+        scored = scorer.score_ladder(task.grid, by_request) if task.grid else scorer.score_alone(task.first)
+        return scored if by_request else scored._replace(request_ms=np.zeros(0))
     except Unforeseen as event:
         return event
     except Unanswerable as error:
@@ -96,20 +89,26 @@ def score_unit(
         for task, own in zip(unit, results):
             if ended and ended.is_set():
                 return results
-            if not own or isinstance(own[-1], tuple):
+            if not own or isinstance(own[-1], Scored):
                 own.append(_score_task(scorer, task, by_request, skip))
     return results
 
 
 def _score_pass(
-    trace: Trace, scores: Scores, settings: dict[int, Setting], pool_of: Workers, skip: bool, show_progress: bool
+    trace: Trace,
+    tokens: int,
+    scores: Scores,
+    settings: dict[int, Setting],
+    pool_of: Workers,
+    skip: bool,
+    show_progress: bool,
 ) -> dict[int, Setting]:
     """Fill in these rows of the scores. Returns the settings that did something unforeseen, now allowed for."""
     job, by_request, row_groups = scores.job, scores.request_ms is not None, trace.row_group_count
-    tasks = _tasks(job, settings, not by_request and row_groups * len(settings) >= _LADDER_REPLAYS)
+    tasks = _tasks(job, settings, tokens, row_groups)
     by_path: dict[tuple[bool, bool], list[Task]] = {}
     for task in tasks:
-        path = is_interpreted(task.policies[0], job.drafter, job.options), job.in_order(task.policies[0])
+        path = is_interpreted(task.first, job.drafter, job.options), job.in_order(task.first)
         by_path.setdefault(path, []).append(task)
     apart: list[tuple[bool, list[Task]]] = []  # units that take one row group at a time
     ordered: list[tuple[bool, list[Task]]] = []  # and those that take all of them
@@ -132,11 +131,11 @@ def _score_pass(
                 scores.refused.update({row: scores.refused.get(row, result) for row in task.rows})
             else:
                 sums = scores.sums[task.rows]
-                merge(sums, result[0])
+                merge(sums, result.sums)
                 scores.sums[task.rows] = sums
                 if scores.request_ms is not None:
-                    size = result[1].shape[1]
-                    scores.request_ms[row, :, filled[row] : filled[row] + size] = result[1]
+                    size = result.request_ms.shape[-1]
+                    scores.request_ms[task.rows, :, filled[row] : filled[row] + size] = result.request_ms
                     filled[row] += size
 
     # Results are added in the order of the row groups, so that they do not depend on the workers.
@@ -189,6 +188,10 @@ def score_trace(
     scores = Scores(job, settings, np.zeros((len(settings), len(profiles), job.sum_count)), refused=refused)
     if by_request:
         scores.request_ms = np.zeros((len(settings), len(profiles), len(trace)), np.float32)
-    while waiting:
-        waiting = answerable(_score_pass(trace, scores, waiting, pool_of, skip, show_progress))
+    # The first row group stands for the others.
+    tokens = int(trace.row_group(0, trace.header.form.request_columns).tokens.sum()) * trace.row_group_count
+    replays = len(waiting) * (DRAWS if job.fit else 1)
+    with always(tokens * replays > _INTERPRETED_WORK * len(set(map(type, waiting.values())))):
+        while waiting:
+            waiting = answerable(_score_pass(trace, tokens, scores, waiting, pool_of, skip, show_progress))
     return scores

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from simlab.policies.fitting import folds_of, needs_fit
 from simlab.policies.traits import fitted_copies, is_replayed, traits
 from simlab.replaying import rounds as r
 from simlab.replaying.imputation import DRAWS, filled_in, model_error
-from simlab.replaying.ladder import climb
+from simlab.replaying.ladder import Pricing, climb
 from simlab.replaying.replayer import Replayer
 from simlab.replaying.rounds import Counts, Rounds, tally
 from simlab.schedules import Schedule
 from simlab.sweeps.job import Job
+from simlab.sweeps.ladders import LadderGrid
 from simlab.sweeps.metrics import AT, SUMS, pool
 from simlab.traces import RowGroup
 from simlab.traces.row_group import offsets_of
@@ -33,14 +34,16 @@ _COUNTED = {
     "longest_accepted": r.N_LONGEST_ACCEPTED,
     "open_rounds": r.N_OPEN_PASSES,
 }
-_TO, _FROM = [AT[name] for name in _COUNTED], list(_COUNTED.values())
+_TO, _FROM = np.array([(AT[name], column) for name, column in _COUNTED.items()]).T
 _TIMED = slice(AT["total_ms"], AT["most_ms"] + 1)
 _TOTALS = [AT["total_ms"], AT["least_ms"], AT["most_ms"]]
 
 
-def ladder_of(policy: Setting) -> tuple[str, int] | None:
-    """The signal and sign by which many thresholds of this policy share one walk. Subclasses do not inherit it."""
-    return vars(type(policy)).get("ladder") if traits(policy).built_in else None
+class Scored(NamedTuple):
+    """Some settings' results on one row group."""
+
+    sums: np.ndarray  # [settings, profiles, columns]
+    request_ms: np.ndarray  # [settings, profiles, requests]; a ladder leaves out the requests unless it is asked
 
 
 @dataclass
@@ -63,6 +66,7 @@ class Scorer:
         self._own = Replayer(row_group, job.drafter, job.options)
         self._draws: dict[bool, list[Replayer]] = {}
         self._parts: dict[bytes, Replayer] = {}
+        self._values: dict[Any, np.ndarray] = {}  # of the tokens, for ladders
         self._bases: dict[tuple[bool, Prices], tuple[np.ndarray, ...]] = {}
 
     @cached_property
@@ -151,62 +155,73 @@ class Scorer:
         sums[..., _TO] = counts.rows[:, None, _FROM]
         if counts.rows.shape[1] > r.N_SCALARS + counts.lengths:
             sums[..., AT["open_rounds"]] = counts.rows[:, -counts.lengths :].sum(1, keepdims=True)
-        sums[..., _TIMED] += np.stack(times, axis=-1)
+        sums[..., _TIMED] += np.array(times).transpose(1, 2, 0)
         return sums
 
     def _priced(
         self, rounds: Rounds, replayer: Replayer, schedule: Schedule, prices: Prices, by_request: bool
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The sums, pooled unless `by_request`, and each request's time [profiles, requests]."""
         each, pooled, baseline_ms, prefill_ms = self._base(replayer, prices)
         rows, total, lengths = tally(*rounds)
         counts = Counts(rows, lengths)
         if schedule.sums_counts and not (by_request or prices.charges.plain):
             sums = self._filled(pooled, Counts(total, lengths), prices.times(Counts(total, lengths)))[0]
-            sums[:, AT["speedup_sum"]] = (baseline_ms / (prices.total_ms(counts) + prefill_ms)).sum(0)
-            return sums
+            request_ms = prices.total_ms(counts) + prefill_ms
+            sums[:, AT["speedup_sum"]] = (baseline_ms / request_ms).cumsum(0)[-1]  # in order, as a ladder adds them
+            return sums, request_ms.T
         times = schedule.times(rounds, counts, prices)
         sums = self._filled(each, counts, times)
         if prices.charges.plain:  # equal but for rounding, and it should score exactly 1
             sums[..., _TOTALS] = baseline_ms[..., None]
         sums[..., AT["speedup_sum"]] = baseline_ms / sums[..., AT["total_ms"]]
-        return sums if by_request else pool(sums)
+        return sums if by_request else pool(sums), sums[..., AT["total_ms"]].T
 
-    def score(self, policy: Setting, by_request: bool = False) -> np.ndarray:
-        """Sums [profiles, columns], or [requests, profiles, columns]."""
+    def _scored(self, policy: Setting, by_request: bool) -> tuple[np.ndarray, np.ndarray]:
+        """As `_priced`, under every profile, and for an estimate over all its draws."""
         indices: list[int | None] = [*range(len(self.job.profiles))] if traits(policy).asks_costs else [None]
-        draws: list[np.ndarray] = []
+        draws: list[tuple[np.ndarray, ...]] = []
         for replayer in self.replayers(policy):
-            parts: list[np.ndarray] = []
+            parts: list[tuple[np.ndarray, ...]] = []
             for index in indices:
                 rounds = self.rounds(policy, index or 0, replayer)
                 if not draws and not parts:
                     self.first_rounds = rounds
                 schedule = self.job.schedule_of(policy, index or 0, len(draws))
                 parts.append(self._priced(rounds, replayer, schedule, self.job.prices(policy, index), by_request))
-            draws.append(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-2))
+            draws.append(parts[0] if len(parts) == 1 else tuple(np.concatenate(own, axis=-2) for own in zip(*parts)))
+        sums, request_ms = zip(*draws)
         if self.job.fit is None:
-            return draws[0]
-        totals = np.stack([draw[..., AT["total_ms"]] for draw in draws] * (DRAWS // len(draws)), axis=-1)
-        mean = np.mean(draws, axis=0)
+            return sums[0], request_ms[0]
+        totals = np.stack([draw[..., AT["total_ms"]] for draw in sums] * (DRAWS // len(draws)), axis=-1)
+        mean = np.mean(sums, axis=0)
         if is_replayed(policy):
             below, above = model_error(self.job.header, self.first_rounds.log)
             mean[..., AT["least_ms"]] -= below * mean[..., AT["total_ms"]]
             mean[..., AT["most_ms"]] += above * mean[..., AT["total_ms"]]
-        return np.concatenate([mean, totals], axis=-1)
+        return np.concatenate([mean, totals], axis=-1), np.mean(request_ms, axis=0)
 
-    def score_ladder(self, policies: list[Setting]) -> np.ndarray:
-        """Sums [policies, profiles, columns] for settings that differ in their threshold alone."""
-        first, cap, prices = policies[0], policies[0].values["max"], self.job.prices(policies[0])
-        signal, sign = vars(type(first))["ladder"]
-        thresholds = sign * np.array([policy.values["threshold"] for policy in policies])
-        order, values = np.argsort(thresholds), self._own.signal(signal)[0]
+    def score(self, policy: Setting, by_request: bool = False) -> np.ndarray:
+        """Sums [profiles, columns], or [requests, profiles, columns]."""
+        return self._scored(policy, by_request)[0]
+
+    def score_alone(self, policy: Setting) -> Scored:
+        sums, request_ms = self._scored(policy, False)
+        return Scored(sums[None], request_ms[None].astype(np.float32))
+
+    def score_ladder(self, grid: LadderGrid, by_request: bool) -> Scored:
+        prices, ladder, table = self.job.prices(grid.first), grid.ladder, self._own.table
+        key = ladder.values, traits(grid.first).signals
+        if key not in self._values:
+            self._values[key] = ladder.values(**{name: self._own.signal(name)[0] for name in key[1]})
         _, pooled, baseline_ms, prefill_ms = self._base(self._own, prices)
-        weights, scale = prices.total[: r.N_SCALARS + cap + 1], np.stack([baseline_ms, prefill_ms])
-        rows, ratios = climb(self._own.table, values if sign > 0 else -values, thresholds[order], cap, weights, scale)
-        counts = Counts(rows, cap + 1)
-        sums = self._filled(pooled, counts, prices.times(counts))
-        sums[..., AT["speedup_sum"]] = ratios
-        return sums[np.argsort(order)]
+        pricing = Pricing(prices.total, baseline_ms, prefill_ms)
+        found = climb(table, self._values[key], ladder, grid.thresholds, grid.caps, pricing, by_request)
+        sums = np.empty((len(grid.rows), *pooled.shape[1:]))
+        for numbers, counts in found.counts:
+            sums[numbers] = self._filled(pooled, counts, prices.times(counts))
+        sums[..., AT["speedup_sum"]] = found.speedup_sums
+        return Scored(sums, found.request_ms)
 
 
 def scorers(job: Job, row_groups: Iterable[RowGroup | Callable[[], RowGroup]], first: int = 0) -> Iterator[Scorer]:
