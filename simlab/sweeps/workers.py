@@ -57,7 +57,13 @@ def _run_sent(key: str, packed: bytes) -> Any:
     from simlab.policies.isolation import one_at_a_time  # its imports would slow every start
 
     with one_at_a_time:  # unpacking sets a class's attributes, which another thread's policy may be using
-        work = _sent.get(key) or pickle.loads(packed)
+        try:
+            work = _sent.get(key) or pickle.loads(packed)
+        except (ImportError, AttributeError) as error:
+            raise SimlabError(
+                f"A worker of the cluster lacks code that the sweep needs: {error}. Install the same simlab on every "
+                "worker, and the modules that your policy or drafter imports."
+            ) from None
     return work()
 
 
