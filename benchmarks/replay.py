@@ -1,34 +1,48 @@
 """Replay's speed against the loop that a researcher would write in plain Python, and its growth with size.
 
     python benchmarks/replay.py speed [--depth 20]
+    python benchmarks/replay.py policies [--depth 20]
+    python benchmarks/replay.py lengths [--outputs 2000 8000 32000]
     python benchmarks/replay.py size [--millions 1 10 100]
 
-The traces repeat the bundled SmolLM2 trace, with its branches cut to the depth.
+The traces repeat the bundled SmolLM2 trace, with its branches cut to the depth. For `lengths`, its outputs are joined
+end to end, and the same number of tokens is cut into requests of each length.
 """
 
 import argparse
 import itertools
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from common import seconds, simlab_process
 from pyarrow import parquet
 
 import simlab
 from simlab.policies import BUILT_IN
+from simlab.policies.grids import usual_caps, usual_grid
 
 HARDWARE = "a6000-qwen2.5-32b"
+TRACE = "smollm2-1.7b-135m"
 GRID = "confidence:threshold=0.001..1..0.001,max=20"
 WIDE_GRID = "confidence:threshold=0.02..1..0.02,max=1..20"
+DRAFTERS = ["lookup", "lookup:pad=1,match=latest", "ngram-simple", "ngram-map-k", "ngram-mod:match=3,min=1", "suffix"]
+ELSEWHERE = {
+    "vllm-adaptive": "runs only under load: see load_speed.py",
+    "recorded": "is a log's own rounds, and not replayed",
+}
 
 
-def repeated(path: Path, tokens: int, depth: int) -> simlab.Trace:
-    source = simlab.load_trace("smollm2-1.7b-135m")
+def repeated(path: Path, tokens: int, depth: int | None, name: str = TRACE) -> simlab.Trace:
+    source = simlab.load_trace(name)
     requests = list(source.requests())
-    for branch in (branch for request in requests for branch in request["branches"].values()):
+    for branch in (branch for request in requests for branch in request.get("branches", {}).values()):
         branch |= {key: values[: depth - 1] for key, values in branch.items()}
-    seed = simlab.Trace.from_requests(source.header.fields() | {"depth": depth}, requests * 8)
+    seed = simlab.Trace.from_requests(
+        source.header.fields() | {"depth": depth or source.header.depth}, requests * (8 if depth else 24)
+    )
     table, per_group = parquet.ParquetFile(seed.path).read_row_group(0), int(seed.row_group(0).tokens.sum())
     floats = [f"{field.name}.list.element" for field in table.schema if "double" in str(field.type)]
     options = {
@@ -67,18 +81,18 @@ def plain_loop(requests: list[dict], eos: set[int], budget: int, cap: int, thres
     return rounds, drafted
 
 
-def sweep_s(trace: simlab.Trace, grid: str) -> float:
-    return min(seconds(lambda: simlab.sweep(trace, grid, HARDWARE)) for _ in range(3))
+def plain_timer(trace: simlab.Trace):
+    """A function from a threshold to the seconds that the plain loop takes over the whole trace, at a cap of 20."""
+    tokens, sample = simlab.trace_info(trace)["tokens"], list(itertools.islice(trace.requests(), 1000))
+    scale, eos = tokens / sum(len(request["output"]) for request in sample), set(trace.header.eos)
+    return lambda threshold: (
+        scale * seconds(lambda: plain_loop(sample, eos, trace.header.max_new_tokens, 20, threshold))
+    )
 
 
 def speed(folder: Path, depth: int) -> None:
     trace = repeated(folder / "1m.parquet", 10**6, depth)
-    tokens, sample = simlab.trace_info(trace)["tokens"], list(itertools.islice(trace.requests(), 1000))
-    scale, eos = tokens / sum(len(request["output"]) for request in sample), set(trace.header.eos)
-
-    def plain_s(cap: int, threshold: float) -> float:
-        return scale * seconds(lambda: plain_loop(sample, eos, trace.header.max_new_tokens, cap, threshold))
-
+    tokens, plain_s = simlab.trace_info(trace)["tokens"], plain_timer(trace)
     profiles = []
     for index in range(20):
         simlab.Profile(draft_ms=1.0 + index, target_ms=50.0, verify_ms={8: 55.0 + index}).save(folder / f"{index}.toml")
@@ -88,11 +102,11 @@ def speed(folder: Path, depth: int) -> None:
         "1,000 thresholds": [*sweep, "--policy", GRID, *profiles[:2]],
         "the same, 20 profiles": [*sweep, "--policy", GRID, *profiles],
         "50 thresholds x 20 caps": [*sweep, "--policy", WIDE_GRID, *profiles[:2]],
-        "replay, bundled trace": ["replay", "smollm2-1.7b-135m", "--policy", "confidence", "--hardware", HARDWARE],
+        "replay, bundled trace": ["replay", TRACE, "--policy", "confidence", "--hardware", HARDWARE],
     }
     times, loops = {name: [] for name in runs}, []
     for _ in range(6):  # the first turn compiles, and is left out
-        loops.append(statistics.mean(plain_s(20, threshold) for threshold in (0.1, 0.3, 0.5, 0.7, 0.9)))
+        loops.append(statistics.mean(plain_s(threshold) for threshold in (0.1, 0.3, 0.5, 0.7, 0.9)))
         for name, command in runs.items():
             times[name].append(simlab_process(*command))
     loop_s = statistics.median(loops[1:])
@@ -102,17 +116,89 @@ def speed(folder: Path, depth: int) -> None:
         ratio = f", {1000 * loop_s / took_s:.0f} times the plain loop" * ("replay" not in name)
         print(f"{name:26} {took_s:.2f} s, {peak_mb:.0f} MB{ratio}")
 
-    print("each further setting of a sweep, replayed on its own and priced:")
-    for name in (name for name in BUILT_IN if BUILT_IN[name].grid or name == "oracle"):
-        key = next((key for key in ("k", "start") if key in BUILT_IN[name].parameters()), "max")
-        low = 2 if key != "max" else 12
 
-        deep = trace if name != "heuristic" or depth >= 64 else repeated(folder / "deep.parquet", 10**6, 64)
-        one_s, nine_s = (sweep_s(deep, f"{name}:{key}={low}..{high}") for high in (low, low + 8))
-        each_s = (nine_s - one_s) / 8
-        print(
-            f"  {name:13} {1000 * each_s:5.1f} ms, {plain_s(20, 0.4) / each_s:4.0f} times; alone, with reading: {1000 * one_s:.0f} ms"
-        )
+def sweep_s(trace: simlab.Trace, settings, **options) -> float:
+    return min(seconds(lambda: simlab.sweep(trace, settings, HARDWARE, **options)) for _ in range(3))
+
+
+def few_settings(name: str) -> list:
+    """Settings of a policy that are too few to share a walk."""
+    cls = BUILT_IN[name]
+    if name == "vllm-schedule":
+        return [cls(lengths=[length, 3, 0]) for length in range(2, 11)]
+    if name == "sglang-adaptive":
+        return simlab.grid(cls, start="0/1/3/5/7")
+    key = next(key for key in ("k", "nodes", "max") if key in cls.parameters())
+    return simlab.grid(cls, **{key: "12..20" if key == "max" else "2..10"})
+
+
+def policies(folder: Path, depth: int) -> None:
+    trace = repeated(folder / "1m.parquet", 10**6, depth)
+    loop_s = statistics.median(map(plain_timer(trace), (0.1, 0.3, 0.5, 0.7, 0.9)))
+    print(f"A million tokens; plain loop {loop_s:.3f} s. In ms, one setting with the reading, and each further one:")
+    for name, cls in BUILT_IN.items():
+        if name in ELSEWHERE:
+            print(f"  {name:16} {ELSEWHERE[name]}")
+            continue
+        own = repeated(folder / "trees.parquet", 10**6, None, "smollm2-135m-eagle3") if name == "tree" else trace
+        settings = few_settings(name)
+        one_s, all_s = sweep_s(own, settings[:1]), sweep_s(own, settings)
+        each_s = (all_s - one_s) / (len(settings) - 1)
+        line = f"  {name:16} {1000 * one_s:5.0f}, {1000 * each_s:5.1f}: {loop_s / each_s:4.0f} times the plain loop"
+        if cls()._rung:
+            grid = usual_grid(cls, usual_caps(depth))
+            line += f"; {1000 * (sweep_s(own, grid) - one_s) / len(grid):.2f} in its usual grid of {len(grid)}"
+        print(line, flush=True)
+
+
+def joined(path: Path, length: int, tokens: int, depth: int) -> simlab.Trace:
+    """Requests of `length` output tokens. The confidences are shaken, so that repeats of the text do not tie."""
+    source, random = simlab.load_trace(TRACE), np.random.default_rng(0)
+    names, eos = ("output", "draft", *source.header.signals), source.header.eos
+    positions = [
+        ([request[name][at] for name in names], request["branches"].get(str(at)))
+        for request in source.requests()
+        for at, token in enumerate(request["output"])
+        if token not in eos
+    ]
+
+    def cut(branch: dict) -> dict:
+        """One that the recording's budget had ended now ends at an EOS."""
+        ended = {key: [*values, eos[0] if key == "draft" else 0.5] for key, values in branch.items()}
+        return {key: values[: depth - 1] for key, values in (branch if {*eos} & {*branch["draft"]} else ended).items()}
+
+    stream, requests = itertools.cycle(positions), []
+    for number in range(tokens // length):
+        rows, branches = zip(*itertools.islice(stream, length))
+        request = dict(zip(names, map(list, zip(*rows))), id=str(number), prompt=[number + 10])
+        request["confidence"] = (request["confidence"] * random.uniform(0.99, 1, length)).tolist()
+        request["branches"] = {str(at): cut(branch) for at, branch in enumerate(branches) if branch}
+        requests.append(request)
+    simlab.Trace.from_requests(source.header.fields() | {"depth": depth, "max_new_tokens": length}, requests).save(path)
+    return simlab.load_trace(path)
+
+
+def lengths(folder: Path, depth: int, outputs: list[int]) -> None:
+    tokens = 4 * max(outputs)
+    traces = [joined(folder / f"{length}.parquet", length, tokens, depth) for length in outputs]
+    print(
+        f"Seconds for {tokens:,} tokens, in outputs of {', '.join(map(str, outputs))}. Equal times are linear growth."
+    )
+
+    def show(label: str, measure) -> None:
+        times = [measure(trace) for trace in traces]
+        print(f"  {label:28}", *(f"{took_s:7.3f}" for took_s in times), f" x{times[-1] / times[0]:.1f}", flush=True)
+
+    for name in (name for name in BUILT_IN if name not in (*ELSEWHERE, "tree")):
+        show(name, partial(sweep_s, settings=few_settings(name)))
+    for drafter in DRAFTERS:
+        show(drafter, partial(sweep_s, settings="static:k=2/8", drafter=drafter))
+    for name in ("confidence", "hf-adaptive"):
+        sweep = partial(simlab.sweep, policies=name, hardware=HARDWARE, compiled=False)
+        show(f"{name}, interpreted", lambda trace, sweep=sweep: seconds(partial(sweep, trace)))
+    report = ["--hardware", HARDWARE, "--out", folder / "report"]
+    simlab_process("report", traces[0].path, *report)  # it compiles
+    show("the default report", lambda trace: simlab_process("report", trace.path, *report)[0])
 
 
 def size(folder: Path, depth: int, millions: list[int]) -> None:
@@ -137,9 +223,16 @@ def size(folder: Path, depth: int, millions: list[int]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "size"])
+    parser.add_argument("what", choices=["speed", "policies", "lengths", "size"])
     parser.add_argument("--depth", type=int, default=20)
     parser.add_argument("--millions", type=int, nargs="+", default=[1, 10])
+    parser.add_argument("--outputs", type=int, nargs="+", default=[2000, 8000, 32000])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        speed(Path(scratch), args.depth) if args.what == "speed" else size(Path(scratch), args.depth, args.millions)
+        jobs = {
+            "speed": speed,
+            "policies": policies,
+            "lengths": partial(lengths, outputs=args.outputs),
+            "size": partial(size, millions=args.millions),
+        }
+        jobs[args.what](Path(scratch), args.depth)
