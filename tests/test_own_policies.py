@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from both_paths import SIGNALS_COST, both, same
 from conftest import A6000, LIVE, rounds_of
 from reference import random_requests, random_trace, shallower
 
@@ -15,21 +16,7 @@ from simlab import REUSE as AGAIN
 from simlab.policies.confidence import Confidence
 from simlab.traces import encode
 
-SIGNALS_COST = simlab.Profile(draft_ms=2.0, target_ms=30.0, signal_ms=1.5)
 TABLE = np.array([1.0])
-
-
-def both(trace, policy, hardware=SIGNALS_COST, compiles=None, **options):
-    """The result, once it is found to be the same with and without the compiler."""
-    fast, slow = (simlab.replay(trace, policy, hardware, compiled=way, **options) for way in (True, False))
-    assert fast.summary == slow.summary and rounds_of(fast) == rounds_of(slow)
-    assert compiles in (None, not any("runs interpreted" in note for note in fast.notes)), fast.notes
-    return fast
-
-
-def same(result, trace, spec, hardware=SIGNALS_COST):
-    built_in = simlab.replay(trace, spec, hardware)
-    return rounds_of(result) == rounds_of(built_in) and result.speedup == built_in.speedup
 
 
 def test_values_from_outside_are_read_afresh(live):

@@ -13,8 +13,8 @@ from enum import IntEnum
 import numpy as np
 import pandas as pd
 import pytest
+from both_paths import both, same
 from conftest import A6000, LIVE, rounds_of
-from test_own_policies import both, same
 
 import simlab
 from simlab.policies import exact

@@ -8,7 +8,7 @@ from conftest import A6000, DATA, rounds_of
 from reference import least_ms, play, proposal, random_profile, random_requests, random_trace, shallower
 
 import simlab
-from simlab.sweeps import running
+from simlab.policies import BUILT_IN
 from simlab.traces import encode
 
 ALL = [
@@ -144,6 +144,13 @@ def test_a_policy_with_memory_is_refused_past_the_depth(spec):
         simlab.replay(shallower(*random_requests(0), 3), spec, A6000)
 
 
+def test_a_missing_branch_is_not_blamed_on_the_depth():
+    request = {"id": 1, "prompt": [5], "output": [6, 7, 8, 9], "draft": [1, 7, 8, 9]}
+    trace = simlab.Trace.from_requests({"eos": [0], "max_new_tokens": 4, "depth": 8}, [request])
+    with pytest.raises(simlab.Unanswerable, match="stops short of the trace's depth"):
+        simlab.replay(trace, "heuristic", A6000)
+
+
 def test_a_missing_signal_is_named():
     header, requests = random_requests(0)
     del requests[2]["entropy"]
@@ -172,20 +179,19 @@ def test_sampled_drafts_are_not_dropped_on_their_confidence():
 @pytest.mark.parametrize("depth", [24, 4])
 def test_every_fast_path_equals_the_interpreted_one(seed, depth, monkeypatch):
     monkeypatch.setattr(encode, "GROUP_TOKENS", 60)
-    monkeypatch.setattr(running, "_LADDER_REPLAYS", 0)
     trace, profiles = (
         shallower(*random_requests(seed, count=10), depth),
         [random_profile(seed), random_profile(seed + 50)],
     )
     assert trace.row_group_count > 1
-    grids = [*ALL, "confidence:threshold=0..1..0.02,max=2/9", "entropy:threshold=0..2..0.05,max=7"]
+    grids = [*ALL, *BUILT_IN]
     fast, slow = (
         simlab.sweep(trace, grids, profiles, compiled=on, skip_unanswerable=True, with_prefill=True)
         for on in (True, False)
     )
-    pd.testing.assert_frame_equal(fast, slow, rtol=1e-11)
-    assert fast["total_ms"].equals(slow["total_ms"])
-    for row in fast[fast["hardware"] == "custom"].iloc[::17].itertuples():
+    pd.testing.assert_frame_equal(fast, slow, check_exact=True)
+    assert depth < 24 or set(fast["family"]) == BUILT_IN.keys() - {"recorded", "tree", "vllm-adaptive"}
+    for row in fast[fast["hardware"] == "custom"].iloc[::7].itertuples():
         single = simlab.replay(trace, row.policy, profiles[0], with_prefill=True)
         assert (single.speedup, single.requests["speedup"].mean()) == pytest.approx((row.speedup, row.mean_speedup))
 

@@ -192,7 +192,12 @@ def test_state_outside_the_drafter_is_refused(live):
 
 
 def test_an_endless_proposal_is_cut(live):
-    assert simlab.replay(live, "static:k=2", A6000, drafter=lambda history: itertools.repeat(7)).summary["drafted"]
+    trace = live.take([0])
+    endless, ample = (
+        simlab.replay(trace, "static:k=2", A6000, drafter=drafter)
+        for drafter in (lambda history: itertools.repeat(history[-1]), lambda history: history[-1:] * 2)
+    )
+    assert rounds_of(endless) == rounds_of(ample) and endless.summary["longest_drafted"] == 2
 
 
 def live_rounds_equal_replays(pair, prompts, policies):

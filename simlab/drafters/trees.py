@@ -8,14 +8,15 @@ from simlab.policies import Tree
 from simlab.traces import RowGroup
 from simlab.traces.forms.trees import tree_columns
 from simlab.traces.row_group import Ragged, offsets_of
-from simlab.traces.tree_shape import TreeShape
 
 NO_TREES = "only a draft model, or a head that drafts one token a pass, grows trees."
 
 
 def tree_refusal(drafter: Drafter, tree: Tree) -> str | None:
     """Why the drafter cannot answer this setting, if it cannot."""
-    shape = TreeShape(tree.topk, tree.steps)
+    shape = tree.shape
+    if len(drafter.parts) > 1:
+        return "a stack drafts chains, and no trees."
     if not drafter.grows_trees:
         return NO_TREES
     if tree.nodes > shape.grown:
@@ -28,7 +29,7 @@ def tree_refusal(drafter: Drafter, tree: Tree) -> str | None:
 
 def tree_table(row_group: RowGroup, drafter: Drafter, tree: Tree) -> DraftTable:
     """Every tree takes all its passes and verifies all its nodes, however few tokens the budget has left."""
-    sizes, ranks = (row_group[column].values for column in tree_columns(TreeShape(tree.topk, tree.steps)))
+    sizes, ranks = (row_group[column].values for column in tree_columns(tree.shape))
     table, entries = new_table(row_group, NOTHING), np.zeros((len(sizes), ENTRY_COLUMNS), np.int32)
     entries[:, KNOWN], entries[:, CLOSED] = tree.steps, 1
     entries[:, MATCHED] = Ragged(ranks < tree.nodes, offsets_of(sizes)).sums()

@@ -19,7 +19,7 @@ from simlab.policies.hooks import own_batch_hook, own_hooks
 from simlab.policies.proofs import named_reads, proved_forgetful
 from simlab.policies.static import Static
 from simlab.policies.translation import NotCompiled, Program, as_constant, translate
-from simlab.policies.tree import Tree
+from simlab.policies.tree import tree_shape
 
 _Setting = TypeVar("_Setting", bound=Setting)
 _Result = TypeVar("_Result")
@@ -220,6 +220,6 @@ def role_of(setting: Setting) -> str:
     """Static, dynamic, a tree, a bound, or the log's own."""
     if not isinstance(setting, Policy):
         return "recorded"
-    if isinstance(setting, Tree):
+    if tree_shape(setting):
         return "tree"
     return "bound" if setting._planned else "dynamic" if fixed_length(setting) is None else "static"

@@ -23,13 +23,17 @@ class Tree(Policy):
     def __init_subclass__(cls, **_: Any) -> None:
         raise SimlabError(f"{cls.__name__} cannot extend 'tree', whose rule is fixed when it is recorded.")
 
+    @property
+    def shape(self) -> TreeShape:
+        return TreeShape(self.topk, self.steps)
+
     def limit(self, draft: Draft) -> int:
         return self.steps
 
 
 def tree_shape(setting: Setting) -> TreeShape | None:
     """How the setting's trees grow. None for a setting that drafts chains."""
-    return TreeShape(setting.topk, setting.steps) if isinstance(setting, Tree) else None
+    return setting.shape if isinstance(setting, Tree) else None
 
 
 def usual_trees(shapes: tuple[TreeShape, ...]) -> list[Setting]:

@@ -91,8 +91,11 @@ class Replayer:
     def refuse(self, policy: Policy, status: int, row: int, depth: int) -> NoReturn:
         if status == loop.WANTS_REUSE:
             raise Unforeseen(reuses=True)
+        end = f"the recorded depth of {self.drafter.depth or 'this trace'}"
+        if (self.drafter.depth or 0) >= depth:
+            end = "the end of a recorded draft that stops short of the trace's depth"
         cause = {
-            loop.TOO_SHALLOW: f"drafts past the recorded depth of {self.drafter.depth or 'this trace'}. "
+            loop.TOO_SHALLOW: f"drafts past {end}. "
             f"It needs a depth of {depth} or more: record again with --depth {depth}, or cap its drafts.",
             loop.TOO_LONG: f"drafts more than {MAX_DRAFT_TOKENS} tokens, the limit. Cap its drafts.",
             loop.BIASED: "drops sampled tokens for their own confidence, which would bias the output. "
@@ -152,13 +155,16 @@ class Replayer:
         rounds = Rounds(log[: edges[-1]], edges, table.prompt_tokens)
         return asking.rounds(rounds) if asking else rounds
 
-    def check_repeats(self, policy: Policy, costs: Costs | None) -> None:
-        """Refuse an interpreted policy that gives other rounds when it meets the same requests again."""
+    def _first_requests(self, policy: Policy, costs: Costs | None, memory: dict[str, Any]) -> np.ndarray:
+        """The log of a few requests, from a run that the user did not ask for."""
         from simlab.policies.isolation import leaving_no_record  # its imports would slow every start
 
         with leaving_no_record(policy):
-            first, again = (self._run(policy, costs, {}, _REPEATED_REQUESTS).log for _ in range(2))
-        if not np.array_equal(first, again):
+            return self._run(policy, costs, memory, _REPEATED_REQUESTS).log
+
+    def check_repeats(self, policy: Policy, costs: Costs | None) -> None:
+        """Refuse an interpreted policy that gives other rounds when it meets the same requests again."""
+        if not np.array_equal(*(self._first_requests(policy, costs, {}) for _ in range(2))):
             raise SimlabError(_unrepeatable(policy, self.drafter))
 
     def rounds(self, setting: Setting, costs: Costs | None = None) -> Rounds:
@@ -170,10 +176,7 @@ class Replayer:
         rounds = self._run(setting, costs, self.memory, len(self.row_group))
         if can_repeat and (traits(setting).obstacle or not compiles(self.drafter)):
             # The user's code may reach anything, so see whether it does the same a second time.
-            from simlab.policies.isolation import leaving_no_record  # its imports would slow every start
-
-            with leaving_no_record(setting):
-                again = self._run(setting, costs, before, _REPEATED_REQUESTS)
-            if not np.array_equal(again.log, rounds.log[: len(again.log)]):
+            again = self._first_requests(setting, costs, before)
+            if not np.array_equal(again, rounds.log[: len(again)]):
                 raise SimlabError(_unrepeatable(setting, self.drafter))
         return rounds

@@ -41,7 +41,7 @@ class Decoding:
         if found.shares_budget and not self.steps_batches:
             return NEEDS_LOAD
         if isinstance(setting, Tree):
-            return "a stack drafts chains, and no trees." if len(drafter.parts) > 1 else tree_refusal(drafter, setting)
+            return tree_refusal(drafter, setting)
         if found.planned and not drafter.has_table:
             return (
                 f"the oracle plans from one draft for each position, and those of '{drafter.spec}' are known only as "

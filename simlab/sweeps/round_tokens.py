@@ -9,8 +9,9 @@ import numpy as np
 from simlab.compiling import njit
 from simlab.drafters.reuse import reusable_from
 from simlab.drafters.table import FIRST, KNOWN, SECOND, SPLIT, DraftTable, token_index
-from simlab.policies import Setting, Tree
+from simlab.policies import Setting
 from simlab.policies.traits import is_replayed
+from simlab.policies.tree import tree_shape
 from simlab.replaying.rounds import ACCEPTED, DRAFTED, EMITTED, OWN, START, Rounds
 from simlab.replaying.stacking import StackedRounds
 from simlab.sweeps.scoring import Scorer
@@ -110,7 +111,7 @@ def drafts_of(scorer: Scorer, setting: Setting, rounds: Rounds) -> Ragged:
     drafts = _from_output(scorer.row_group, rounds, DRAFTED, ACCEPTED)
     if drafter.is_log:
         _from_log(scorer.row_group, rounds, "draft", drafts)
-    elif not isinstance(setting, Tree):
+    elif not tree_shape(setting):
         for rows, entries, tokens in _sources(scorer, setting, rounds):
             if len(tokens):
                 _copy(entries, tokens, drafts.offsets[rows], log[rows, DRAFTED], drafts.values)
