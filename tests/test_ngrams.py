@@ -10,6 +10,8 @@ from conftest import A6000, DATA, LIVE, rounds_of
 from ngram_rules import MapK, Mod, Simple, Suffix, VllmNgram, edited_requests, served
 
 import simlab
+from simlab import compiling
+from simlab.drafters.specs import parse_drafter
 from simlab.traces import encode
 
 RULES = {"ngram-simple": Simple, "ngram-map-k": MapK, "ngram-mod": Mod, "suffix": Suffix, "lookup": VllmNgram}
@@ -198,3 +200,15 @@ def test_the_command_line_compares_drafters(run):
 )
 def test_mistakes_are_named(run, drafter, policy, cause):
     assert cause in run.error("replay", LIVE, "--drafter", drafter, "--policy", policy, "--hardware", A6000)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("drafter", ["lookup:ngram=4", "lookup:match=latest,pad=1", "ngram-simple:n=3,m=9"])
+def test_a_small_table_needs_no_machine_code(drafter, seed, monkeypatch):
+    header, requests = edited_requests(seed, count=2)
+    row_group, own = simlab.Trace.from_requests(header, requests).row_group(0), parse_drafter(drafter)
+    entries, lengths = own.table(row_group).entries, own.signal(row_group, "match_length")
+    monkeypatch.setattr(compiling.Compilable, "pays", lambda self, interpreted_s: False)
+    monkeypatch.setattr(compiling.Compilable, "dispatcher", property(lambda self: pytest.fail(self.__name__)))
+    assert np.array_equal(own.table(row_group).entries, entries) and lengths.any()
+    assert np.array_equal(own.signal(row_group, "match_length"), lengths)

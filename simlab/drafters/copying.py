@@ -32,7 +32,7 @@ class NgramCopier(Drafter):
 
     @classmethod
     def search_grid(cls, given: dict[str, str]) -> dict[str, str]:
-        return {"n": "2/3/4/6/8/12", "m": "4/8/16/32/48"}
+        return {"n": "2/3/4/6/8/12", "m": "2/3/4/8/16/32/48"}
 
     @property
     def longest(self) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from simlab.compiling import njit
+from simlab.compiling import jitable, njit
 from simlab.drafters.hashing import bits_for, common_length, slot_of
 from simlab.drafters.table import (
     CLOSED,
@@ -20,7 +20,7 @@ from simlab.drafters.table import (
 from simlab.traces import RowGroup
 
 
-@njit(cache=True, nogil=True)
+@jitable
 def _sources(history: np.ndarray, ngram: int, min_ngram: int, latest: bool) -> np.ndarray:
     """sources[end]: where the proposal after history[:end] begins, or -1.
 
@@ -36,7 +36,7 @@ def _sources(history: np.ndarray, ngram: int, min_ngram: int, latest: bool) -> n
         before = names[n - 1]
         for end in range(n, size):
             key = before << 31 | history[end - 1]
-            slot = slot_of(key, bits)
+            slot = slot_of(int(key), bits)
             while keys[slot] != -1 and keys[slot] != key:
                 slot = slot + 1 & (1 << bits) - 1
             if keys[slot] == -1:
@@ -47,7 +47,13 @@ def _sources(history: np.ndarray, ngram: int, min_ngram: int, latest: bool) -> n
     return sources
 
 
-@njit(cache=True, nogil=True)
+def _entries_us(
+    tokens: np.ndarray, is_eos: np.ndarray, edges: np.ndarray, offsets: np.ndarray, ngram: int, *_: int
+) -> int:
+    return len(tokens) * (5 + 3 * ngram)
+
+
+@njit(cache=True, nogil=True, interpreted_us=_entries_us)
 def _entries(
     tokens: np.ndarray, is_eos: np.ndarray, edges: np.ndarray, offsets: np.ndarray, ngram: int, least: int, latest: bool
 ) -> np.ndarray:
@@ -74,7 +80,7 @@ def _entries(
     return entries
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda entries, *_: 4 * len(entries))
 def _pad(entries: np.ndarray, tokens: np.ndarray, edges: np.ndarray, offsets: np.ndarray) -> None:
     """Let each draft go on without end, repeating the token that came last before it."""
     for request in range(len(offsets) - 1):
@@ -90,7 +96,7 @@ def _pad(entries: np.ndarray, tokens: np.ndarray, edges: np.ndarray, offsets: np
             entries[at, KNOWN] = max(entries[at, KNOWN], ENDLESS)
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda table, _: 4 * len(table.entries))
 def match_lengths(table: DraftTable, ngram: int) -> np.ndarray:
     """For each position, how many of the last tokens were found before the place that its draft copies."""
     lengths, base = np.zeros(len(table.entries)), 0

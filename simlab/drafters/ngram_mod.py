@@ -124,7 +124,7 @@ class NgramMod(KernelDrafter):
 
     @classmethod
     def search_grid(cls, given: dict[str, str]) -> dict[str, str]:
-        return {"match": "3/6/12/24", "min": "1/8/48", "max": "4/8/16/32/64"}
+        return {"match": "3/6/12/24", "min": "1/8/48", "max": "2/3/4/8/16/32/64"}
 
     @property
     def longest(self) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simlab.compiling import njit
+from simlab.compiling import jitable, njit
 from simlab.drafters.base import MATCH_LENGTH
 from simlab.drafters.copying import NGRAM_SIMPLE, NgramCopier
 from simlab.drafters.hashing import bits_for, common_length, same_tokens, slot_of
@@ -19,9 +19,10 @@ from simlab.policies import Setting
 from simlab.traces import RowGroup
 
 _FACTOR = 6364136223846793005
+_MASK = 2**63 - 1  # under it, Python's numbers and numba's agree
 
 
-@njit(cache=True, nogil=True)
+@jitable
 def _earlier_ends(history: np.ndarray, n: int) -> np.ndarray:
     """For each end, where the n tokens before it last ended before that, or 0."""
     bits = bits_for(len(history))
@@ -32,11 +33,11 @@ def _earlier_ends(history: np.ndarray, n: int) -> np.ndarray:
     )
     value, oldest_factor = 0, 1
     for end in range(1, len(history)):
-        value = value * _FACTOR + history[end - 1]
+        value = value * _FACTOR + int(history[end - 1]) & _MASK
         if end <= n:  # so the n-gram at position 0 is passed over
-            oldest_factor *= _FACTOR
+            oldest_factor = oldest_factor * _FACTOR & _MASK
             continue
-        value -= history[end - n - 1] * oldest_factor
+        value = value - int(history[end - n - 1]) * oldest_factor & _MASK
         slot = slot_of(value, bits)
         while ends[slot] and not (hashes[slot] == value and same_tokens(history, ends[slot] - n, end - n, n)):
             slot = slot + 1 & (1 << bits) - 1
@@ -44,7 +45,7 @@ def _earlier_ends(history: np.ndarray, n: int) -> np.ndarray:
     return earlier
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, interpreted_us=lambda tokens, *_: 8 * len(tokens))
 def _entries(tokens: np.ndarray, edges: np.ndarray, offsets: np.ndarray, n: int, m: int) -> np.ndarray:
     entries = np.zeros((offsets[-1], ENTRY_COLUMNS), np.int32)
     entries[:, CLOSED] = 1
