@@ -72,7 +72,7 @@ class Bigram:
         self.after |= {token: history[at + 1 : at + 5] for at, token in enumerate(history)}
 
 def echo(history):
-    return history[-7:-4]
+    return history[history.index(history[-1]) + 1 :][:4]
 """
 
 
@@ -95,7 +95,8 @@ def own(write):
 
 def same_rows(address, trace, policies, **options):
     """The rows, once they and their notes are found to be the same on the cluster."""
-    remote, local = (simlab.sweep(trace, policies, A6000, scheduler=where, **options) for where in (address, None))
+    # The local sweep comes first, so that the workers find its machine code on disk.
+    local, remote = (simlab.sweep(trace, policies, A6000, scheduler=where, **options) for where in (None, address))
     pd.testing.assert_frame_equal(remote, local, check_exact=True)
     assert remote.attrs == local.attrs and (remote["accepted"] > 0).any()
     return remote

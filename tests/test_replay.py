@@ -232,3 +232,14 @@ def test_the_comparison_of_drafters(run):
     requests[0]["branches"].pop("0", None)
     with pytest.warns(simlab.SimlabWarning, match="outputs differ"):
         simlab.sweep([random_trace(0), simlab.Trace.from_requests(header, requests)], "static:k=1", A6000)
+
+
+@pytest.mark.parametrize(
+    ("timed", "words"),
+    [("Big-Q4_K_M.gguf", "same models"), ("big.bf16.gguf", "same models"), ("Big-2-Q8_0.gguf", "neither pair")],
+)
+def test_a_profile_of_a_quantised_copy_is_told_from_another_models(timed, words):
+    header, requests = random_requests(0)
+    trace = simlab.Trace.from_requests(header | {"target": "org/Big", "drafter": "org/Small"}, requests)
+    profile = simlab.Profile(draft_ms=1.0, target_ms=9.0, target=timed, drafter="Small.gguf")
+    assert words in simlab.replay(trace, "static", profile).notes[0]

@@ -164,7 +164,7 @@ class Replayer:
 
     def check_repeats(self, policy: Policy, costs: Costs | None) -> None:
         """Refuse an interpreted policy that gives other rounds when it meets the same requests again."""
-        if not np.array_equal(*(self._first_requests(policy, costs, {}) for _ in range(2))):
+        if not np.array_equal(self._first_requests(policy, costs, {}), self._first_requests(policy, costs, {})):
             raise SimlabError(_unrepeatable(policy, self.drafter))
 
     def rounds(self, setting: Setting, costs: Costs | None = None) -> Rounds:

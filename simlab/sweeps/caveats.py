@@ -1,5 +1,6 @@
 """What a reader should know about a result."""
 
+import re
 from pathlib import Path
 
 from simlab.drafters import Cost
@@ -15,6 +16,7 @@ _SYNTHETIC = "This trace is synthetic: a model of acceptance, not a recording."
 _INTERPRETED = "runs interpreted, which is slower, as it does not compile"
 _IN_FOLDS = "and each prompt scored by a fit that left it out"
 _ORACLE = "'oracle' sees the future. It is a bound for policies with its cap, not a policy that can run."
+_GGUF_ENDING = re.compile(r"([-._](i?q\d\w*|b?f16|f32))?\.gguf$", re.IGNORECASE)
 
 
 def short_name(name: str | None) -> str:
@@ -23,6 +25,10 @@ def short_name(name: str | None) -> str:
 
 def _same(ours: str | None, theirs: str) -> bool:
     return not ours or not theirs or short_name(ours).lower() == short_name(theirs).lower()
+
+
+def _unquantised(name: str | None) -> str:
+    return _GGUF_ENDING.sub("", name or "")
 
 
 def _unmeasured(profile: Profile) -> list[str]:
@@ -115,10 +121,13 @@ def pairing_caveats(target: str | None, drafter: str | None, profile: Profile) -
         return []
     ours = " with ".join(filter(None, map(short_name, (target, drafter))))
     theirs = " with ".join(filter(None, map(short_name, (profile.target, profile.drafter))))
-    return [
-        f"The recording is of {ours}, but '{profile.name}' times {theirs}. "
-        "One pair's rounds are priced with another pair's timings, so the speedups predict neither pair."
-    ]
+    effect = "One pair's rounds are priced with another pair's timings, so the speedups predict neither pair."
+    if _same(*map(_unquantised, (target, profile.target))) and _same(*map(_unquantised, (drafter, profile.drafter))):
+        effect = (
+            "By their names these are the same models in other files. Another precision changes some tokens, so "
+            "record the files that you will run to get their own rounds."
+        )
+    return [f"The recording is of {ours}, but '{profile.name}' times {theirs}. {effect}"]
 
 
 def voiding_caveats(decoding: Decoding, profile: Profile) -> list[str]:
