@@ -191,6 +191,11 @@ def test_state_outside_the_drafter_is_refused(live):
         simlab.replay(live, "static:k=4", A6000, drafter=leaky)
 
 
+def test_a_stack_that_is_far_too_long_is_refused_as_it_is_read():
+    with pytest.raises(simlab.SimlabError, match="limit of 8, but is 50001"):
+        simlab.Stack("lookup+" * 50_000 + "lookup")
+
+
 def test_an_endless_proposal_is_cut(live):
     trace = live.take([0])
     endless, ample = (

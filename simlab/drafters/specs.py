@@ -13,9 +13,9 @@ from typing import Any, Protocol
 
 from simlab.drafters.base import Drafter
 from simlab.drafters.own import Own, is_own
-from simlab.drafters.stack import Member, Stacked
+from simlab.drafters.stack import Member, Stacked, check_stack_size
 from simlab.errors import SimlabError, choose, suggest
-from simlab.limits import MAX_DRAFT_TOKENS, MAX_GRID_DRAFTERS, check_range
+from simlab.limits import MAX_DRAFT_TOKENS, MAX_GRID_DRAFTERS, MAX_STACK_DRAFTERS, check_range
 from simlab.policies.specs import IN_FILE, expand_values, parse_options, run_file
 from simlab.records import count
 from simlab.registry import DRAFTERS, RECORDINGS
@@ -54,6 +54,8 @@ def members_of(drafter: Any) -> list[Any]:
         path = in_file[1] if in_file and len(in_file[1]) < 255 and Path(in_file[1]).is_file() else ""  # as in c++/my.py
         first, plus, rest = rest.removeprefix(path).partition("+")
         members.append(path + first.strip())
+        if plus and len(members) == MAX_STACK_DRAFTERS:  # at once, since each member takes a search of the rest
+            check_stack_size(len(members) + 1 + rest.count("+"))
     return members
 
 

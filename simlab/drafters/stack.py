@@ -17,6 +17,10 @@ CERTAIN = {"confidence": 1.0, "top10_mass": 1.0, "entropy": 0.0, "acceptance": 1
 _USUAL_CAPS = (1, 2, 3, 4, 6, 8, 16)
 
 
+def check_stack_size(members: int) -> None:
+    check_range("The number of drafters in a stack", members, 1, MAX_STACK_DRAFTERS)
+
+
 class Member(NamedTuple):
     drafter: Drafter
     spec: str
@@ -32,7 +36,7 @@ class Stacked(Drafter):
     members: tuple[Member, ...]
 
     def __post_init__(self) -> None:
-        check_range("The number of drafters in a stack", len(self.members), 1, MAX_STACK_DRAFTERS)
+        check_stack_size(len(self.members))
         if sum(drafter.cost.passes for drafter in self.parts) > 1:
             raise SimlabError(f"'{self.spec}' has several models, but a profile prices one.")
 
