@@ -1,17 +1,20 @@
 """Records out of JSON, JSON Lines, Parquet and delimited tables, each with the place where it stands."""
 
 import csv
+import functools
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from simlab.errors import SimlabError
 from simlab.files import PathLike, head, lines, read_text, reading
+from simlab.files.unpacking import check_parquet
 from simlab.limits import MAX_LINE_CHARS
 
 Record = tuple[str, dict[str, Any]]  # where it stands, and its fields
@@ -43,23 +46,35 @@ def parse_json(text: str, where: str) -> Any:
         raise SimlabError(f"{where}: not valid JSON: {cause}.") from None
 
 
+def json_bytes(value: Any, where: str) -> bytes:
+    """The value as JSON with no spaces."""
+    try:
+        return to_json(value)
+    except PydanticSerializationError:
+        raise SimlabError(f"{where} holds more than numbers, text and lists.") from None
+
+
 def _as_object(value: Any, where: str) -> Record:
     if not isinstance(value, dict):
         raise SimlabError(f"{where}: expected a JSON object, {{...}}, but found {value!r:.40}.")
     return where, value
 
 
-def json_lines(path: PathLike, on_damage: OnDamage = refuse, *, strict: bool = False) -> Iterator[Record]:
+def filled_lines(path: PathLike, **how: bool) -> Iterator[tuple[str, str]]:
+    """The place and the text of each line that is not blank. `how` is for `lines`."""
+    place = f"{path}, line "
+    return ((f"{place}{number}", line) for number, line in lines(path, **how) if not is_filler(line))
+
+
+def json_lines(path: PathLike, on_damage: OnDamage = refuse, **how: bool) -> Iterator[Record]:
     """One object a line. A bad line is refused, or handed to `on_damage` and passed over."""
-    for number, line in lines(path, strict=strict):
-        if not is_filler(line):
-            where = f"{path}, line {number}"
-            try:
-                record = _as_object(parse_json(line, where), where)
-            except SimlabError as error:
-                on_damage(error)
-            else:
-                yield record
+    for where, line in filled_lines(path, **how):
+        try:
+            record = _as_object(parse_json(line, where), where)
+        except SimlabError as error:
+            on_damage(error)
+        else:
+            yield record
 
 
 def first_line(path: PathLike) -> str:
@@ -93,6 +108,7 @@ def json_items(path: PathLike, on_damage: OnDamage = refuse) -> Iterator[Record]
     return (json_records if first_line(path).startswith("[") else json_lines)(path, on_damage)
 
 
+@functools.lru_cache(4096)  # every row of a table has the same names
 def field_name(text: str) -> str:
     """A field's name with its letter case and spacing evened out."""
     return re.sub(r"[\s-]+", "_", text.strip().lower())
@@ -144,15 +160,16 @@ def table_records(
     )
     try:
         names = [field_name(cell) for cell in next(reader)]
-        repeated = [name for name in names if name and names.count(name) > 1]
+        repeated = [name for name, times in Counter(names).items() if name and times > 1]
         if repeated:
             raise SimlabError(f"{path}, line {top}: two columns are named '{repeated[0]}'. Rename one.")
-        needed = max(index for index, name in enumerate(names) if name) + 1
+        width, place = len(names), f"{path}, line "
+        needed = max((index for index, name in enumerate(names) if name), default=0) + 1
         for cells in reader:
-            where = f"{path}, line {top - 1 + reader.line_num}"
-            if is_filler("".join(cells)) or [field_name(cell) for cell in cells] == names:
+            where = f"{place}{top - 1 + reader.line_num}"
+            if is_filler("".join(cells)) or (field_name(cells[0]) == names[0] and [*map(field_name, cells)] == names):
                 continue
-            if len(cells) < needed or "".join(cells[len(names) :]).strip():
+            if len(cells) < needed or (len(cells) > width and "".join(cells[width:]).strip()):
                 on_damage(
                     SimlabError(
                         f"{where}: {len(cells)} cells under a header of {len(names)}. "
@@ -160,17 +177,24 @@ def table_records(
                     )
                 )
             else:
-                yield where, {name: cell for name, cell in zip(names, cells) if name}
+                fields = dict(zip(names, cells))
+                fields.pop("", None)
+                yield where, fields
     except csv.Error as error:
         raise SimlabError(f"{path}, line {top - 1 + reader.line_num}: {error}. Check its quotation marks.") from None
 
 
-def is_parquet(path: PathLike) -> bool:
+def begins_with(path: PathLike, mark: bytes) -> bool:
+    """Whether these are the first bytes of the file as it is stored. A pipe is left unread."""
     with reading(path):
         if not Path(path).is_file():
             return False
         with Path(path).open("rb") as file:
-            return file.read(4) == b"PAR1"
+            return file.read(len(mark)) == mark
+
+
+def is_parquet(path: PathLike) -> bool:
+    return begins_with(path, b"PAR1")
 
 
 def parquet_records(path: PathLike) -> Iterator[Record]:
@@ -179,7 +203,9 @@ def parquet_records(path: PathLike) -> Iterator[Record]:
 
     with reading(path), Path(path).open("rb") as file:
         try:
-            rows = (row for batch in parquet.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
+            table = parquet.ParquetFile(file)
+            check_parquet(path, path, table.metadata, list(range(table.num_row_groups)))
+            rows = (row for batch in table.iter_batches(1024) for row in batch.to_pylist())
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise SimlabError(f"Cannot read {path} as Parquet: {error}") from None
@@ -200,7 +226,7 @@ def any_records(path: PathLike, wanted: Collection[str], on_damage: OnDamage = r
 def number(value: Any, name: str, where: str) -> float:
     """A finite number that is not negative. A decimal comma is read unless it could be a thousands mark."""
     text = str(value).strip()
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+    if "," in text and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise SimlabError(f"{where}: {name} is '{text}', where the comma could mark decimals or thousands. Drop it.")
     try:
         result = float(text.replace(",", "."))
@@ -215,7 +241,17 @@ def count(value: Any, name: str, where: str) -> int:
     """A whole number that is not negative."""
     if type(value) is int and 0 <= value < 10**18:
         return value
+    if type(value) is str and value.isdecimal() and len(value) < 16:
+        return int(value)
     result = number(value, name, where)
     if not result.is_integer():
         raise SimlabError(f"{where}: {name} must be a whole number, but is {value!r:.40}.")
     return int(result)
+
+
+def counts(values: list[Any], name: str, where: str) -> list[int]:
+    """As `count`, for each of a list."""
+    for value in values:
+        if type(value) is not int or not 0 <= value < 10**18:
+            return [count(value, name, where) for value in values]
+    return values

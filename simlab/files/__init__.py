@@ -18,10 +18,10 @@ from simlab.files.output import (
     writing,
     writing_scratch,
 )
-from simlab.files.text import check_size, head, lines, read_bytes, read_text, read_toml, reading
+from simlab.files.text import head, lines, read_bytes, read_text, read_toml, reading
 
 __all__ = [
-    "OutputFolder", "PathLike", "atomic", "check_size", "guarded", "head", "is_stdout", "is_stream", "lines",
+    "OutputFolder", "PathLike", "atomic", "guarded", "head", "is_stdout", "is_stream", "lines",
     "note_checkpoint", "note_input", "noting_reads", "plain_name", "read_bytes", "read_text", "read_toml", "reading",
     "reserve", "same_file", "scratch_folder", "several", "sha256", "tagged", "unwatched", "write_text", "writing",
     "writing_scratch",

@@ -16,13 +16,13 @@ from typing import Any
 
 from simlab.errors import SimlabError
 from simlab.files.guard import current_operation, guarded, note_input
-from simlab.files.names import PathLike
+from simlab.files.names import PathLike, plain_name
 from simlab.files.output import cause, scratch_folder, writing_scratch
+from simlab.files.unpacking import check_compressed
 from simlab.limits import MAX_DOCUMENT_BYTES, MAX_LINE_CHARS
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CHUNK_BYTES = 2**17
-_OLD_EXPORT = b'{"simlab_trace":'  # release 0.1.0 exported plain text even under a name such as t.jsonl.gz
 
 
 @contextlib.contextmanager
@@ -53,56 +53,66 @@ def _rereadable(path: Path) -> Path:
     return operation.pipes[key]
 
 
-def _chunks(path: PathLike) -> Iterator[bytes]:
+def _chunks(path: PathLike, unpack: bool = True) -> Iterator[bytes]:
     import pyarrow as pa
 
     with reading(path):
         file = _rereadable(Path(path))
-        with pa.input_stream(file, compression=None) as stream:
-            is_old_export = stream.read(len(_OLD_EXPORT)) == _OLD_EXPORT
-        with pa.input_stream(file, compression=None if is_old_export else "detect") as stream:
+        if unpack and plain_name(file) != file:
+            check_compressed(file, path)
+        with pa.input_stream(file, compression="detect" if unpack else None) as stream:  # by the name's ending
             yield from iter(lambda: stream.read(_CHUNK_BYTES), b"")
 
 
-def _decoded(chunks: Iterable[bytes], path: PathLike, strict: bool) -> Iterator[str]:
+def _decoded(chunks: Iterable[bytes], strict: bool) -> Iterator[str]:
     """The text, a piece at a time, with every kind of line end as \\n."""
     import webencodings
 
     decoder = io.IncrementalNewlineDecoder(
         webencodings.IncrementalDecoder("utf-8", "strict" if strict else "replace"), translate=True
     )
-    line = 1
-    try:
-        for chunk in chunks:
-            yield (text := decoder.decode(chunk))
-            line += text.count("\n") if strict else 0
-        yield decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        line += error.object.count(b"\n", 0, error.start)
-        raise SimlabError(
-            f"{path}, line {line}: not UTF-8 text, or damaged. Save it as UTF-8; a gzipped file's name must end in .gz."
-        ) from None
+    yield from map(decoder.decode, chunks)
+    yield decoder.decode(b"", final=True)
+
+
+def _not_text(path: PathLike, first_line: int, error: UnicodeDecodeError) -> SimlabError:
+    line = first_line + error.object.count(b"\n", 0, error.start)
+    return SimlabError(
+        f"{path}, line {line}: not UTF-8 text, or damaged. Save it as UTF-8; a gzipped file's name must end in .gz."
+    )
 
 
 def _without_colours(text: str) -> str:
     return _COLOURS.sub("", text) if "\x1b" in text else text
 
 
-def lines(path: PathLike, *, strict: bool = False) -> Iterator[tuple[int, str]]:
+def _split(text: str) -> list[str]:
+    """As `text.split("\\n")`. Where lines are very long, as a trace's are, `find` is ten times as fast."""
+    parts: list[str] = []
+    start = 0
+    while len(parts) < 16 and (end := text.find("\n", start)) >= 0:
+        parts.append(text[start:end])
+        start = end + 1
+    return parts + (text[start:].split("\n") if len(parts) == 16 else [text[start:]])
+
+
+def lines(path: PathLike, *, strict: bool = False, unpack: bool = True) -> Iterator[tuple[int, str]]:
     """Each line with its number, without its line end or terminal colours."""
     number, length = 1, 0
     unfinished: list[str] = []
-    for text in _decoded(_chunks(path), path, strict):
-        first, *rest = text.split("\n")
-        unfinished.append(first)
-        length += len(first)
-        if length > MAX_LINE_CHARS:
-            raise SimlabError(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters.")
-        if rest:
-            for line in ("".join(unfinished), *rest[:-1]):
-                yield number, _without_colours(line)
-                number += 1
-            unfinished, length = rest[-1:], len(rest[-1])
+    try:
+        for text in _decoded(_chunks(path, unpack), strict):
+            first, *rest = _split(text)
+            unfinished.append(first)
+            length += len(first)
+            if length > MAX_LINE_CHARS:
+                raise SimlabError(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters.")
+            if rest:
+                whole = rest[:-1] if "\x1b" not in text else map(_without_colours, rest[:-1])
+                yield from enumerate((_without_colours("".join(unfinished)), *whole), number)
+                unfinished, length, number = rest[-1:], len(rest[-1]), number + len(rest)
+    except UnicodeDecodeError as error:
+        raise _not_text(path, number, error) from None
     if length:
         yield number, _without_colours("".join(unfinished))
 
@@ -110,41 +120,35 @@ def lines(path: PathLike, *, strict: bool = False) -> Iterator[tuple[int, str]]:
 def head(path: PathLike, chars: int) -> str:
     """The first `chars` characters, by which a file's format can be told."""
     text = ""
-    for piece in _decoded(_chunks(path), path, strict=False):
+    for piece in _decoded(_chunks(path), strict=False):
         text += piece
         if len(text) >= chars:
             break
     return text[:chars]
 
 
-def _check_bytes(path: PathLike, size: int) -> None:
-    if size > MAX_DOCUMENT_BYTES:
-        raise SimlabError(
-            f"{path} holds over {MAX_DOCUMENT_BYTES >> 20} MiB, the limit for a file that is read whole. "
-            "Split it, or use JSON Lines."
-        )
-
-
-def check_size(path: PathLike) -> None:
-    """Refuse a file that is too large to be read whole, even before it is unpacked."""
-    with reading(path):
-        _check_bytes(path, Path(path).stat().st_size)
-
-
 @guarded()
 def read_bytes(path: PathLike) -> bytes:
     """The whole file, unpacked."""
-    check_size(path)
+    with reading(path):
+        size = Path(path).stat().st_size
     whole = io.BytesIO()
     for chunk in _chunks(path):
-        _check_bytes(path, whole.tell() + len(chunk))
+        if max(size, whole.tell() + len(chunk)) > MAX_DOCUMENT_BYTES:
+            raise SimlabError(
+                f"{path} holds over {MAX_DOCUMENT_BYTES >> 20} MiB, the limit for a file that is read whole. "
+                "Split it, or use JSON Lines."
+            )
         whole.write(chunk)
     return whole.getvalue()
 
 
 def read_text(path: PathLike, *, strict: bool = False) -> str:
     """The whole text, without its last line end or terminal colours."""
-    return _without_colours("".join(_decoded([read_bytes(path)], path, strict))).removesuffix("\n")
+    try:
+        return _without_colours("".join(_decoded([read_bytes(path)], strict))).removesuffix("\n")
+    except UnicodeDecodeError as error:
+        raise _not_text(path, 1, error) from None
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:

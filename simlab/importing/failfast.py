@@ -1,23 +1,22 @@
 """FailFast's pickles and their .txt twins: pickles/<target>/<dataset>/<problem>/<drafter>/<budget>.pickle."""
 
 import ast
-import io
-import pickle
-import pickletools
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from simlab.errors import SimlabError, warn
 from simlab.files import plain_name, read_bytes, read_text
 from simlab.importing.entry import Entry
+from simlab.importing.pickles import plain_data
 from simlab.records import OnDamage, count
 
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}, and loading that could run code")
+# The script prints its rounds with only names, numbers, lists and None.
+_PRINTED_ROUNDS = re.compile(
+    r"^[{ ]'stats_each_round': (\[(?:\{(?:'[\w~]++': |None|[-\d.e,\s\[\]]++)*+\},?\s*+)*+\])", re.MULTILINE
+)
 
 
 def matches(path: Path, head: str) -> bool:
@@ -25,17 +24,19 @@ def matches(path: Path, head: str) -> bool:
     return bool(is_pickle or re.search("'(stats_each_round|num_speculation_rounds)':", head))
 
 
+def _from_text(text: str) -> Any:
+    """Python reads its own literals slowly, so the rounds are read as the JSON that they all but are."""
+    text = text[text.find("{") :].rstrip()
+    if not (found := _PRINTED_ROUNDS.search(text)):
+        return ast.literal_eval(text)
+    rest = ast.literal_eval(text[: found.start(1)] + "\n" * found[1].count("\n") + "[]" + text[found.end(1) :])
+    return rest | {"stats_each_round": json.loads(found[1].replace("'", '"').replace("None", "null"))}
+
+
 def _load(path: Path) -> Any:
     data = read_bytes(path)
     try:
-        if data.startswith(b"\x80"):
-            # The unpickler would make room for any memo index, however large.
-            steps = pickletools.genops(data)
-            if any(step.name == "LONG_BINPUT" and int(index or 0) > len(data) for step, index, _ in steps):
-                raise pickle.UnpicklingError("a memo index is out of range")
-            return _PlainUnpickler(io.BytesIO(data)).load()
-        text = read_text(path)
-        return ast.literal_eval(text[text.find("{") :].rstrip())
+        return plain_data(data) if data.startswith(b"\x80") else _from_text(read_text(path))
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise SimlabError(f"{path} is damaged, or holds more than plain data: {error}.") from None
 
@@ -48,13 +49,12 @@ def _request(data: Any, where: str) -> tuple[dict[str, Any], list[int]]:
     rounds, output, eos = [], [], []
     names = {"drafted": "spec_len", "accepted": "accepted_len", "passes": "num_forward_passes"}
     for number, item in enumerate(stats, 1):
-        rounds.append(
-            {ours: count(item.get(theirs), theirs, f"{where}, round {number}") for ours, theirs in names.items()}
-        )
+        place = f"{where}, round {number}"
+        rounds.append({ours: count(item.get(theirs), theirs, place) for ours, theirs in names.items()})
         proposal, accepted = item.get("~draft_proposal"), rounds[-1]["accepted"]
         if isinstance(proposal, list):
             if accepted > len(proposal):
-                raise SimlabError(f"{where}, round {number}: {accepted} tokens accepted of {len(proposal)} proposed.")
+                raise SimlabError(f"{place}: {accepted} tokens accepted of {len(proposal)} proposed.")
             output += [*proposal[:accepted], item.get("final_token")]
             if number == len(stats) and 0 < accepted == len(proposal) < rounds[-1]["drafted"]:
                 eos = proposal[-1:]
@@ -64,6 +64,8 @@ def _request(data: Any, where: str) -> tuple[dict[str, Any], list[int]]:
         if data.get(key, total) != total:
             warn(f"{where}: its {key} is {data[key]}, but its rounds add up to {total}. The rounds are used.")
     known = {"output": output} if len(output) == tokens and None not in output else {}
+    if isinstance(data.get("orig_model_inputs"), set | frozenset | bytes):
+        raise SimlabError(f"{where} holds more than numbers, text and lists.")
     return {"prompt": data.get("orig_model_inputs") or [], **known, "rounds": rounds}, eos
 
 

@@ -1,17 +1,13 @@
 """`import`: recognises each file by its content, and sorts what it holds into one trace for each run."""
 
-import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from pyarrow import parquet
 
-from simlab.engines.reading import find_runs
 from simlab.errors import SimlabError, checks_options, suggest, warn
 from simlab.files import (
     PathLike,
@@ -22,63 +18,23 @@ from simlab.files import (
     scratch_folder,
     several,
     unwatched,
-    writing_scratch,
 )
 from simlab.files.names import SCRATCH_PREFIX
 from simlab.importing import failfast, round_table, spec_bench, specdec_calibration, specdecode_bench, vllm_responses
 from simlab.importing.chat_format import ChatFormat
-from simlab.importing.entry import Entry, run_of
-from simlab.importing.methods import with_method
+from simlab.importing.entry import run_of
 from simlab.importing.saving import could_be_output, is_folder, save_all, was_imported
+from simlab.importing.spool import Spool
 from simlab.importing.transcripts import Transcripts, looks_like_chats
-from simlab.records import Record, is_parquet, json_lines
+from simlab.records import is_parquet
 from simlab.registry import METHODS
 from simlab.traces import Trace, load_trace
 from simlab.traces.header import FORMAT_VERSION, parse_header
 from simlab.traces.native import has_header
+from simlab.traces.trace import is_plain_export
 
 READERS = (failfast, specdecode_bench, spec_bench, vllm_responses, specdec_calibration, round_table)
 _HEAD_CHARS = 4 * 2**20
-
-
-@dataclass
-class _Run:
-    """A run's requests, spooled to disk so that a large log is never held whole."""
-
-    spool: Path
-    header: dict[str, Any]
-    method: str | None  # as the user gives it
-    digests: dict[str, int] = field(default_factory=dict)  # of twinned requests, by id
-    _lines: list[str] = field(default_factory=list)
-
-    def add(self, entry: Entry) -> None:
-        entry = with_method(entry, self.method)
-        try:
-            text = json.dumps(entry.request)
-        except (TypeError, ValueError, RecursionError):
-            raise SimlabError(f"{entry.where} holds more than numbers, text and lists.") from None
-        name = str(entry.request["id"])
-        if entry.twinned:
-            if name in self.digests:
-                if self.digests[name] != zlib.crc32(text.encode()):
-                    raise SimlabError(f"{entry.where} differs from another log of the same problem and settings.")
-                return
-            self.digests[name] = zlib.crc32(text.encode())
-        longest = max(self.header.get("longest_draft", 0), entry.header.get("longest_draft", 0))
-        shown = entry.header | {"longest_draft": longest}
-        self.header |= {key: value for key, value in shown.items() if value}  # one request may show more
-        self._lines.append(f'{{"where": {json.dumps(entry.where)}, "request": {text}}}\n')
-        if len(self._lines) >= 64:
-            self._flush()
-
-    def _flush(self) -> None:
-        with writing_scratch(), self.spool.open("a", encoding="utf-8") as file:
-            file.writelines(self._lines)
-        self._lines.clear()
-
-    def records(self) -> Iterator[Record]:
-        self._flush()
-        return ((fields["where"], fields["request"]) for _, fields in json_lines(self.spool))
 
 
 def _recognise(path: Path, readers: Iterable[Any]) -> ModuleType | str | None:
@@ -87,12 +43,14 @@ def _recognise(path: Path, readers: Iterable[Any]) -> ModuleType | str | None:
         if has_header(path):
             return "trace"
         start = ",".join(parquet.read_schema(path).names)  # as a header row, for the readers of tables
-    elif '"simlab_trace"' in (start := head(path, _HEAD_CHARS)):
+    elif is_plain_export(path) or '"simlab_trace"' in (start := head(path, _HEAD_CHARS)):
         return "trace"
     return next((reader for reader in readers if reader.matches(path, start)), None)
 
 
 def _unrecognised(path: Path, wants_chats: bool) -> SimlabError:
+    from simlab.engines.reading import find_runs  # which loads every engine
+
     if wants_chats:
         return SimlabError(f"{path} holds no chats: lists of messages, each with a 'role', or with ShareGPT's 'from'.")
     if looks_like_chats(",".join(parquet.read_schema(path).names) if is_parquet(path) else head(path, _HEAD_CHARS)):
@@ -181,7 +139,7 @@ def import_logs(
     if (chat_template and not tokenizer) or (tokenizer and method):
         raise SimlabError("Chats take --tokenizer, and with it --chat-template. --method is for logs of rounds.")
     given, chats = several(paths), Transcripts(ChatFormat(tokenizer, chat_template)) if tokenizer else None
-    runs: dict[tuple[str, ...], _Run] = {}
+    runs: dict[tuple[str, ...], Spool] = {}
     whole: dict[tuple[str, ...], Trace] = {}
     with scratch_folder() as scratch:
         for path, reader in sorted(_files(given, out, chats), key=lambda found: found[1] == "output"):
@@ -194,11 +152,13 @@ def import_logs(
                 continue
             for entry in reader.read(path, on_damage):
                 if entry.run not in runs:
-                    runs[entry.run] = _Run(Path(scratch, str(len(runs))), dict(entry.header), method)
+                    runs[entry.run] = Spool(Path(scratch, str(len(runs))), dict(entry.header), method)
                 runs[entry.run].add(entry)
         if not runs and not whole:
             raise SimlabError(f"{', '.join(map(str, given))}: no {'answers' if chats else 'rounds'} to import.")
-        spec_bench.add_speeds([(run.header, run.records) for run in runs.values()], baseline, on_damage)
+        spec_bench.add_speeds(
+            [(run.header, run.records(with_rounds=False)) for run in runs.values()], baseline, on_damage
+        )
         if any(found.header.get("origin") == vllm_responses.ORIGIN and not method for found in runs.values()):
             warn(
                 "vLLM's responses do not name their drafter, so it is taken for a draft model. "

@@ -14,7 +14,7 @@ def with_method(entry: Entry, given: str | None) -> Entry:
     name, rounds = given or entry.header.get("method"), entry.request.get("rounds")
     method = METHODS.get(name or "")
     header = entry.header | ({"method": name} if name else {})
-    if rounds is None:
+    if rounds is None or not (method or any("proposed" in fields for fields in rounds)):
         return entry._replace(header=header)
 
     def drafted(fields: dict[str, Any]) -> int:

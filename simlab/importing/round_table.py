@@ -1,7 +1,8 @@
 """A plain table with one row a round, in CSV, JSON Lines or Parquet. docs/importing.md describes it."""
 
+import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from simlab.records import (
     any_records,
     begins_as_json,
     count,
+    counts,
     field_name,
     find_header,
     is_parquet,
     number,
 )
-from simlab.traces.forms.rounds import round_counts
+from simlab.traces.forms.rounds import Counts, check_confidence, round_counts
 
 _NAMES = {"request": "id", "request_id": "id", "question_id": "id", "prompt_id": "id", "category": "group"}
 _NAMES |= {"draft_proposal": "draft", "draft_proposals": "draft", "target_argmax": "target", "target_tokens": "target"}
@@ -29,7 +31,8 @@ _OF_A_REQUEST = re.compile(
     r"_?(id|uid|idx|index|no|num|number|name)?|(q|r|s|u|uu)id"
 )
 _OF_A_ROUND = re.compile(r"round|step|iter|time|date|token|text|draft|accept|reject|bonus")
-_GAPS = (r",?[\s;|]+", r"[,\s;|]+")
+_GAP = re.compile(r",?[\s;|]+")
+_NUMBERS = ("drafted", "accepted", "passes", "tokens", "round")
 _TELLING = ("drafted", "accepted", "draft", "draft_proposal", "draft_proposals")
 
 
@@ -51,35 +54,51 @@ def _items(value: Any, length: int | None = None) -> list[Any]:
     if isinstance(value, list):
         return value
     text = str(value).strip().strip("[]()")
-    between_spaces, between_commas = ([item for item in re.split(gap, text) if item] for gap in _GAPS)
+    between_commas = text.replace(",", " ").replace(";", " ").replace("|", " ").split()
+    if length is None or "," not in text.replace(", ", " "):
+        return between_commas
+    between_spaces = list(filter(None, _GAP.split(text)))
     return between_spaces if len(between_spaces) == length else between_commas
-
-
-def _round(fields: dict[str, Any], where: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name in ("drafted", "accepted", "passes", "tokens", "round"):
-        if fields.get(name) not in (None, ""):
-            found[name] = count(fields[name], name, where)
-    if fields.get("target") not in (None, "") and fields.get("draft") is not None:
-        found |= {name: [count(item, name, where) for item in _items(fields[name])] for name in ("draft", "target")}
-    if fields.get("confidence") not in (None, ""):
-        drafted = round_counts(found, where)[0]
-        found["confidence"] = [_probability(item, where) for item in _items(fields["confidence"], drafted)]
-    round_counts(found, where)
-    return found
 
 
 def _probability(item: Any, where: str) -> float:
     """A comma in it marks decimals, since no probability has thousands."""
+    if type(item) is float and 0 <= item <= 1:
+        return item
     text = str(item).strip().replace(",", ".")
     return number(text.removesuffix("%"), "confidence", where) / (100 if text.endswith("%") else 1)
 
 
+def _round(fields: dict[str, Any], where: str) -> tuple[dict[str, Any], Counts]:
+    """The round in the open form, and its counts."""
+    found: dict[str, Any] = {}
+    for name in _NUMBERS:
+        if name in fields and fields[name] not in (None, ""):
+            found[name] = count(fields[name], name, where)
+    if fields.get("target") not in (None, "") and fields.get("draft") is not None:
+        for name in ("draft", "target"):
+            found[name] = counts(_items(fields[name]), name, where)
+    own = round_counts(found, where)
+    if fields.get("confidence") not in (None, ""):
+        found["confidence"] = [_probability(item, where) for item in _items(fields["confidence"], own[0])]
+        check_confidence(found["confidence"], own[0], where)
+    return found, own
+
+
+@functools.lru_cache(256)  # every row has the same keys
+def _renamed(keys: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The usual names of a row's keys, or None if it has those."""
+    names = tuple(map(_name, keys))
+    return None if names == keys else names
+
+
 def _rows(path: Path, on_damage: OnDamage) -> Iterator[Record]:
     for where, raw in any_records(path, _TELLING, on_damage):
-        fields = {_name(key): value for key, value in raw.items()}
+        names = _renamed(tuple(raw))
+        fields = dict(zip(names, raw.values())) if names else raw
         if len(fields) < len(raw):
-            alike = [key for key in raw if sum(_name(key) == _name(other) for other in raw) > 1]
+            times = Counter(names)
+            alike = [key for key in raw if times[_name(key)] > 1]
             raise SimlabError(f"{where}: the columns {' and '.join(alike)} mean the same. Remove or rename one.")
         yield where, fields
 
@@ -108,46 +127,47 @@ def _id_column(path: Path) -> str | None:
     return None
 
 
-def _request(rows: list[Record], on_damage: OnDamage) -> Iterator[dict[str, Any]]:
+def _request(name: str, rows: list[Record]) -> dict[str, Any]:
     where, first = rows[0]
-    try:
-        if "\ufffd" in first["id"]:
-            raise SimlabError(f"{where}: the id is not UTF-8 text, or is damaged. Save the file as UTF-8.")
-        if first["id"].lower() in ("", "total", "totals", "sum", "mean", "average"):
-            raise SimlabError(f"{where}: the id '{first['id']}' names no request. Give each row its id; remove totals.")
-        rounds = [_round(fields, place) for place, fields in rows]
-        order = [item.pop("round", index) for index, item in enumerate(rounds)]
-        if len(set(order)) < len(order):
-            raise SimlabError(f"{where}: request '{first['id']}' has a round twice. Give each request its own 'id'.")
-        if max(order) - min(order) >= len(order):
-            raise SimlabError(f"{where}: request '{first['id']}' skips a round, so its positions are not known.")
-    except SimlabError as error:
-        on_damage(error)
-        return
-    rounds = [item for _, item in sorted(zip(order, rounds), key=lambda pair: pair[0])]
+    if "\ufffd" in name:
+        raise SimlabError(f"{where}: the id is not UTF-8 text, or is damaged. Save the file as UTF-8.")
+    if name.lower() in ("", "total", "totals", "sum", "mean", "average"):
+        raise SimlabError(f"{where}: the id '{name}' names no request. Give each row its id; remove totals.")
+    found = [_round(fields, place) for place, fields in rows]
+    order = [item.pop("round", index) for index, (item, _) in enumerate(found)]
+    if len(set(order)) < len(order):
+        raise SimlabError(f"{where}: request '{name}' has a round twice. Give each request its own 'id'.")
+    if max(order) - min(order) >= len(order):
+        raise SimlabError(f"{where}: request '{name}' skips a round, so its positions are not known.")
+    found = [found[index] for index in sorted(range(len(order)), key=order.__getitem__)]
     output: list[int] = []
-    for item in rounds:
-        _, accepted, _, tokens = round_counts(item, where)
-        output += item.get("target", [])[: min(accepted + 1, tokens)]
-    known = {"output": output} if len(output) == sum(round_counts(item, where)[3] for item in rounds) else {}
-    yield {"id": first["id"], "group": str(first.get("group") or "").strip() or None, **known, "rounds": rounds}
+    known = {"output": output}
+    for item, (*_, tokens) in found:
+        if len(item.get("target", ())) < tokens:
+            known = {}
+            break
+        output += item["target"][:tokens]
+    group = str(first.get("group") or "").strip() or None
+    return {"id": name, "group": group, **known, "rounds": [item for item, _ in found]}
 
 
 def read(path: Path, on_damage: OnDamage) -> Iterator[Entry]:
-    column = _id_column(path)
+    column, run = _id_column(path), run_of(path)
 
-    def rows_of(on_damage: OnDamage) -> Iterator[Record]:
-        for where, fields in _rows(path, on_damage):
-            name = fields.get(column) if column else 1
-            yield where, fields | {"id": "" if name is None else str(name).strip()}
+    def name_of(fields: dict[str, Any]) -> str:
+        name = fields.get(column) if column else 1
+        return "" if name is None else str(name).strip()
 
     # Requests may be interleaved, so a first pass counts each one's rows, and the second holds only the open ones.
-    left = Counter(fields["id"] for _, fields in rows_of(lambda error: None))
-    waiting: dict[str, list[Record]] = {}
-    for where, fields in rows_of(on_damage):
-        waiting.setdefault(fields["id"], []).append((where, fields))
-        left[fields["id"]] -= 1
-        if not left[fields["id"]]:
-            rows = waiting.pop(fields["id"])
-            for request in _request(rows, on_damage):
-                yield Entry(run_of(path), {"kind": "rounds", "origin": "a table"}, rows[0][0], request)
+    sizes = Counter(name_of(fields) for _, fields in _rows(path, lambda error: None))
+    waiting: dict[str, list[Record]] = defaultdict(list)
+    for row in _rows(path, on_damage):
+        rows = waiting[name := name_of(row[1])]
+        rows.append(row)
+        if len(rows) == sizes[name]:
+            try:
+                request = _request(name, waiting.pop(name))
+            except SimlabError as error:
+                on_damage(error)
+            else:
+                yield Entry(run, {"kind": "rounds", "origin": "a table"}, rows[0][0], request)

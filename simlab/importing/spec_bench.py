@@ -1,13 +1,13 @@
 """Spec-Bench answer files: the tokens that each round emitted, and the time of each turn."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from simlab.errors import SimlabError
 from simlab.files import PathLike
 from simlab.importing.entry import Entry, run_of
-from simlab.records import OnDamage, Record, count, json_items, number
+from simlab.records import OnDamage, Record, counts, json_items, number
 
 
 def matches(path: Path, head: str) -> bool:
@@ -23,7 +23,7 @@ def _answers(path: Path, on_damage: OnDamage) -> Iterator[tuple[str, dict[str, A
                 raise SimlabError(f"{where}: an answer needs 'choices' with the lists {', '.join(keys)}.")
             if fields.get("question_id") is None:
                 raise SimlabError(f"{where}: the answer lacks its 'question_id'.")
-            lengths, tokens = ([count(value, key, where) for value in choice[key]] for key in keys[:2])
+            lengths, tokens = (counts(choice[key], key, where) for key in keys[:2])
             seconds = sum(number(value, "wall_time", where) for value in choice["wall_time"])
             if min(lengths) < 1 or not seconds:
                 raise SimlabError(f"{where}: impossible counts: a round emits at least one token, and takes time.")
@@ -38,7 +38,8 @@ def read(path: Path, on_damage: OnDamage) -> Iterator[Entry]:
     for where, fields, lengths, speed in _answers(path, on_damage):
         header = {"kind": "rounds", "drafts_assumed": longest > 0, "origin": "Spec-Bench"}
         request = {"id": fields.get("question_id"), "group": fields.get("category"), "tokens_per_second": speed}
-        rounds = [{"drafted": longest, "accepted": length - 1} for length in lengths]
+        kinds = {length: {"drafted": longest, "accepted": length - 1} for length in set(lengths)}
+        rounds = list(map(kinds.__getitem__, lengths))
         yield Entry(run_of(path, ""), header, where, request | {"rounds": rounds})
 
 
@@ -47,11 +48,11 @@ def _speeds(requests: Iterable[dict[str, Any]]) -> dict[str, float]:
 
 
 def add_speeds(
-    runs: list[tuple[dict[str, Any], Callable[[], Iterable[Record]]]], baseline: PathLike | None, on_damage: OnDamage
+    runs: list[tuple[dict[str, Any], Iterable[Record]]], baseline: PathLike | None, on_damage: OnDamage
 ) -> None:
     """Put Spec-Bench's own figures into its runs' headers: the mean tokens a second, and that over the baseline's on
     the questions that both answered. Without `baseline`, a run of plain decoding among them serves."""
-    timed = [(header, _speeds(r for _, r in each())) for header, each in runs if header.get("origin") == "Spec-Bench"]
+    timed = [(header, _speeds(r for _, r in each)) for header, each in runs if header.get("origin") == "Spec-Bench"]
     plain = [speeds for header, speeds in timed if not header["drafts_assumed"]]
     if baseline is not None:
         entries = list(read(Path(baseline), on_damage))

@@ -1,14 +1,12 @@
 """Doubleword's specdec-calibration: acceptance.parquet, with one row a round, and speculator.parquet beside it, with
 the drafter's confidences. The schema is in examples/specdec/dataset_card.md of doublewordai/inference-lab."""
 
-import itertools
 import re
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from simlab.engines.methods import find_method
 from simlab.errors import SimlabError, warn
 from simlab.files import plain_name
 from simlab.importing.entry import Entry
@@ -48,8 +46,10 @@ def _is_null(value: Any) -> bool:
 
 def _by_depth(fields: dict[str, Any], prefix: str) -> list[Any]:
     """The values of prefix0, prefix1 and so on, up to the first that is null."""
-    values = (fields.get(f"{prefix}{depth}") for depth in itertools.count())
-    return list(itertools.takewhile(lambda value: not _is_null(value), values))
+    values: list[Any] = []
+    while not _is_null(value := fields.get(f"{prefix}{len(values)}")):
+        values.append(value)
+    return values
 
 
 def _confidences(fields: dict[str, Any], where: str) -> array:
@@ -81,6 +81,8 @@ def _round(fields: dict[str, Any], confidences: array, where: str) -> tuple[int,
 
 
 def _header(model: str, speculator: str, folder: Path) -> dict[str, Any]:
+    from simlab.engines.methods import find_method  # other formats need not wait for the engines to load
+
     algorithm, _, checkpoint = speculator.partition(":")
     method = find_method(algorithm)[0]
     if method == "eagle" and "mtp" in folder.parts[-3:]:

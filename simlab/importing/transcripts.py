@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from simlab.errors import SimlabError, warn
-from simlab.files import lines, plain_name
+from simlab.files import plain_name
 from simlab.importing.chat_format import ChatFormat, Message
 from simlab.importing.entry import Entry
-from simlab.records import OnDamage, is_filler, is_parquet, json_document, parquet_records, parse_json
+from simlab.records import OnDamage, filled_lines, is_parquet, json_document, parquet_records, parse_json
 
 _CHAT_KEYS = ("messages", "conversations", "conversation", "history", "trajectory")
 _ROLES = {
@@ -33,8 +33,8 @@ def _values(path: Path, on_damage: OnDamage) -> Iterator[_Found]:
     if is_parquet(path):
         yield from parquet_records(path)
         return
-    texts = ((f"{path}, line {number}", line.strip()) for number, line in lines(path, strict=True))
-    for index, (where, line) in enumerate(found for found in texts if not is_filler(found[1])):
+    for index, (where, written) in enumerate(filled_lines(path, strict=True)):
+        line = written.strip()
         if not index and line[0] + line[-1] not in ("{}", "[]"):
             yield str(path), json_document(path, strict=True)
             return

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from simlab.engines.text import json_objects
 from simlab.errors import SimlabError, warn
 from simlab.importing.entry import Entry, run_of
 from simlab.limits import MAX_REQUEST_TOKENS
@@ -102,6 +101,8 @@ def _request(fields: Mapping[str, Any], where: str) -> tuple[dict[str, Any], int
 
 
 def _entries(path: Path, on_damage: OnDamage) -> Iterator[Entry]:
+    from simlab.engines.text import json_objects  # other formats need not wait for the engines to load
+
     names: Counter[str] = Counter()
     lacking = undrafted = 0
     for where, outermost in json_objects(path, *_COUNTS, "usage", on_damage=on_damage):

@@ -1,15 +1,71 @@
 """The columns of numbers of a row group that is being written."""
 
+import functools
+import itertools
 import math
+import operator
+import struct
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from simlab.errors import SimlabError
 from simlab.traces.header import Header
+from simlab.traces.row_group import offsets_of
 
 _TYPE_CODES = {pa.list_(pa.int32()): "i", pa.list_(pa.float64()): "d"}
+
+
+def _joined(lists: Iterable[Any]) -> list[Any]:
+    return functools.reduce(operator.iadd, lists, [])
+
+
+def _sizes(lists: list[Any]) -> list[int]:
+    if set(map(type, lists)) - {list}:
+        raise TypeError
+    return list(map(len, lists))
+
+
+def _packed(values: list[Any], type_code: str) -> bytes:
+    """Three times as fast as an `array` takes the same list."""
+    return struct.Struct(f"{len(values)}{type_code}").pack(*values)
+
+
+def arrow_numbers(values: Any) -> pa.Array:
+    """An array's memory as Arrow's."""
+    return pa.Array.from_buffers(
+        pa.from_numpy_dtype(np.asarray(values).dtype), len(values), [None, pa.py_buffer(values)]
+    )
+
+
+def arrow_lists(offsets: Any, values: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(arrow_numbers(np.asarray(offsets, np.int32)), values)
+
+
+def ends_of(values: list[Any]) -> np.ndarray:
+    """Where each of these begins when they are laid end to end, and where the last one ends."""
+    return offsets_of(np.fromiter(map(len, values), np.int64, len(values))).astype(np.int32)
+
+
+def _text_array(texts: list[str], validity: pa.Buffer | None = None) -> pa.Array:
+    whole, ends = "".join(texts), ends_of(texts)
+    data = np.frombuffer(whole.encode(errors="replace") + b" ", np.uint8)
+    if not whole.isascii():  # from characters to bytes, of which those that begin with the bits 10 begin no character
+        ends = np.flatnonzero(data & 0xC0 != 0x80)[ends].astype(np.int32)
+    return pa.Array.from_buffers(pa.string(), len(texts), [validity, pa.py_buffer(ends), pa.py_buffer(data)])
+
+
+def text_column(values: list[Any], kind: pa.DataType) -> pa.Array:
+    """Texts, or lists of texts, of which any may be None. `pa.array` would import pandas, which takes half a second."""
+    validity = pa.py_buffer(np.packbits([value is not None for value in values], bitorder="little"))
+    filled = [value or "" for value in values]
+    if kind == pa.string():
+        return _text_array(filled, validity)
+    buffers = [validity, pa.py_buffer(ends_of(filled))]
+    return pa.Array.from_buffers(kind, len(values), buffers, children=[_text_array(_joined(filled))])
 
 
 class Columns:
@@ -26,8 +82,10 @@ class Columns:
         if values is None:
             raise SimlabError(f"{where}: {label} is missing, which a trace of kind '{self.header.kind}' needs.")
         try:
-            self.values[column].fromlist(values)
-        except (TypeError, OverflowError):
+            if not isinstance(values, list):
+                raise TypeError
+            self.values[column].frombytes(_packed(values, self.values[column].typecode))
+        except (TypeError, OverflowError, struct.error):
             what = "whole numbers below 2^31" if self.values[column].typecode == "i" else "numbers"
             raise SimlabError(f"{where}: {label} must be a list of {what}, but is {values!r:.60}.") from None
 
@@ -53,13 +111,33 @@ class Columns:
                 raise SimlabError(f"{where}: '{name}'{label} holds NaN.")
         return size
 
+    def put_sound_drafts(self, prefix: str, holders: list[Any], *further: str) -> bool:
+        """Add many runs of draft tokens and their sizes at once, several times as fast as `put_draft`. `further` names
+        lists of whole numbers beside each draft.
+
+        If any run is wrong or lacks a signal, it adds nothing and returns False. `put_draft` then says what is wrong.
+        """
+        packed = {}
+        try:
+            sizes = _sizes([holder["draft"] for holder in holders])
+            for name, width in {"draft": 0, **dict.fromkeys(further, 0), **self.header.signals}.items():
+                lists, code = list(map(dict.get, holders, itertools.repeat(name))), self.values[prefix + name].typecode
+                if _sizes(lists) != sizes or (width and set(_sizes(lists := _joined(lists))) - {width}):
+                    return False
+                values = _joined(lists)
+                packed[prefix + name] = _packed(values, code)
+                if code == "d" and not math.isfinite(sum(values)):
+                    return False
+        except (TypeError, LookupError, OverflowError, struct.error):
+            return False
+        for column, data in packed.items():
+            self.values[column].frombytes(data)
+        self.values[prefix + "size"].fromlist(sizes)
+        return True
+
     def end_request(self) -> None:
         for name, values in self.values.items():
             self.offsets[name].append(len(values))
 
     def lists(self, column: str) -> pa.Array:
-        def wrap(values: array) -> pa.Array:
-            kind = pa.int32() if values.typecode == "i" else pa.float64()
-            return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
-
-        return pa.ListArray.from_arrays(wrap(self.offsets[column]), wrap(self.values[column]))
+        return arrow_lists(self.offsets[column], arrow_numbers(self.values[column]))

@@ -1,15 +1,15 @@
 """Requests in the open form, packed into row groups."""
 
-import json
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from simlab.errors import SimlabError
-from simlab.limits import MAX_SIGNAL_WIDTH
-from simlab.records import Record
-from simlab.traces.columns import Columns
+from simlab.limits import MAX_SIGNAL_NUMBERS, MAX_SIGNAL_WIDTH
+from simlab.records import Record, json_bytes
+from simlab.traces.columns import Columns, text_column
 from simlab.traces.forms.trees import pack_trees
 from simlab.traces.header import USUAL_SIGNALS, Header
 from simlab.traces.row_group import RowGroup
@@ -50,6 +50,18 @@ def signals_in(holder: dict[str, Any], where: str) -> dict[str, int]:
     return found
 
 
+def with_signals_of(first: Record, header: Header) -> Header:
+    """The header, with the signals that the first request shows."""
+    where, request = first
+    signals = header.signals | signals_in(header.form.first_draft(request), where)
+    if (numbers := sum(max(width, 1) for width in signals.values())) > MAX_SIGNAL_NUMBERS:
+        raise SimlabError(
+            f"{where}: the signals have {numbers:,} numbers a token, over the limit of {MAX_SIGNAL_NUMBERS:,}. "
+            "Keep fewer."
+        )
+    return header.model_copy(update={"signals": signals})
+
+
 class _Packer:
     """Gathers requests into one row group."""
 
@@ -79,12 +91,12 @@ class _Packer:
         extra = {key: value for key, value in request.items() if key not in packed}
         text, group = request.get("text"), request.get("group")
         pieces = isinstance(text, list) and len(text) == len(request.get("output", ()))
-        if text is not None and not (pieces and all(isinstance(piece, str) for piece in text)):
+        if text is not None and not (pieces and all(map(isinstance, text, itertools.repeat(str)))):
             extra["text"], text = text, None
         self.texts["id"].append(str(request["id"]))
         self.texts["group"].append(None if group is None else str(group))
         self.texts["text"].append(text)
-        self.texts["extra"].append(json.dumps(extra, separators=(",", ":")) if extra else None)
+        self.texts["extra"].append(json_bytes(extra, where).decode() if extra else None)
         self.places.append(place)
 
     @property
@@ -95,7 +107,7 @@ class _Packer:
 
     def row_group(self) -> RowGroup:
         columns = [
-            pa.array(self.texts[column.name], column.type)
+            text_column(self.texts[column.name], column.type)
             if column.name in self.texts
             else self.columns.lists(column.name)
             for column in self.schema

@@ -77,7 +77,7 @@ class Header(BaseModel):
         return {
             "simlab_trace": self.simlab_trace,
             "kind": self.kind,
-            **self.model_dump(mode="json", exclude_defaults=True),
+            **self.model_dump(mode="json", exclude_defaults=True, exclude=None if self.trees else {"trees"}),
         }
 
 

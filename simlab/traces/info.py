@@ -9,12 +9,12 @@ from simlab.traces.trace import TraceLike, load_trace
 
 @checks_options
 def trace_info(trace: TraceLike) -> dict[str, Any]:
-    """The header and the totals. It reads every column, so it also checks the whole file."""
+    """The header and the totals. It also checks the whole file."""
     trace = load_trace(trace)
     form = trace.header.form
     totals: Counter[str] = Counter()
     groups: Counter[str] = Counter()
-    for row_group in trace.row_groups():
+    for row_group in trace.row_groups(["id", "group", *form.token_columns] if trace.is_checked else None):
         totals.update(tokens=int(row_group.tokens.sum()), prompt_tokens=len(row_group["prompt"].values))
         groups.update(group for group in row_group.groups if group is not None)
         totals.update(form.totals(row_group))

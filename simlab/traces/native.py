@@ -4,14 +4,16 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import parquet
 
 from simlab.errors import SimlabError
+from simlab.files.unpacking import check_parquet
 from simlab.records import Record, parse_json
-from simlab.traces.encode import pack, signals_in
+from simlab.traces.encode import pack, with_signals_of
 from simlab.traces.header import Header, parse_header
 from simlab.traces.row_group import RowGroup
 
@@ -38,26 +40,24 @@ def write_native(path: Path, header: Header, requests: Iterable[Record], label: 
     first = next(requests, None)
     if first is None:
         raise SimlabError(f"{label} is an empty trace: it holds no requests.")
-    found = signals_in(header.form.first_draft(first[1]), first[0])
-    header = header.model_copy(update={"signals": header.signals | found})
+    header = with_signals_of(first, header)
     write_row_groups(path, header, pack(header, itertools.chain([first], requests)))
 
 
 def write_row_groups(path: Path, header: Header, row_groups: Iterable[RowGroup]) -> None:
     schema = header.form.schema().with_metadata({_HEADER_KEY: json.dumps(header.fields())})
     floats = [f"{name}.list.element" for name in schema.names if schema.field(name).type == pa.list_(pa.float64())]
-    with parquet.ParquetWriter(
-        path,
-        schema,
-        compression="zstd",
-        use_dictionary=False,
-        use_byte_stream_split=floats or False,
-        write_statistics=False,
-        write_page_checksum=True,
-    ) as writer:
+    options = {"compression": "zstd", "use_dictionary": False, "use_byte_stream_split": floats or False}
+    with (
+        parquet.ParquetWriter(path, schema, write_statistics=False, write_page_checksum=True, **options) as writer,
+        ThreadPoolExecutor(1) as beside,  # compresses one row group while the next is read
+    ):
+        written = beside.submit(lambda: None)
         for row_group in row_groups:
             header.form.check(row_group)
-            writer.write_table(row_group.table, row_group_size=len(row_group))
+            written.result()
+            written = beside.submit(writer.write_table, row_group.table, len(row_group))
+        written.result()
 
 
 def read_layout(path: Path, label: str) -> tuple[Header, parquet.FileMetaData]:
@@ -81,4 +81,5 @@ def read_group(
     path: Path, label: str, metadata: parquet.FileMetaData, index: int, columns: list[str] | None
 ) -> pa.Table:
     with _intact(label), parquet.ParquetFile(path, metadata=metadata, page_checksum_verification=True) as file:
+        check_parquet(path, f"{label}, row group {index + 1},", metadata, [index])
         return file.read_row_group(index, columns, use_threads=False)

@@ -38,7 +38,7 @@ def offsets_of(sizes: np.ndarray) -> np.ndarray:
     return offsets
 
 
-def _view(array: pa.Array) -> np.ndarray:
+def numbers_of(array: pa.Array) -> np.ndarray:
     """An Arrow array's memory as numpy. `to_numpy` would import pandas, which takes longer than a replay."""
     dtype = np.dtype(np.float64 if pa.types.is_floating(array.type) else np.int32)
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize)
@@ -65,8 +65,8 @@ class RowGroup:
             lists = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
             if lists.null_count or lists.values.null_count:
                 self.refuse(0, f"column '{column}' holds nulls, here or further down.")
-            offsets = _view(lists.offsets).astype(np.int64)
-            self._columns[column] = Ragged(_view(lists.values)[offsets[0] : offsets[-1]], offsets - offsets[0])
+            offsets = numbers_of(lists.offsets).astype(np.int64)
+            self._columns[column] = Ragged(numbers_of(lists.values)[offsets[0] : offsets[-1]], offsets - offsets[0])
         return self._columns[column]
 
     @property

@@ -83,13 +83,15 @@ def taken(trace: "Trace", rows: Sequence[int], header: Header) -> Iterator[RowGr
         raise SimlabError(f"No request of {trace.source} is chosen, and a trace cannot be empty.")
     if wanted.min() < 0 or wanted.max() >= len(trace) or len(np.unique(wanted)) < len(wanted):
         raise SimlabError(f"{trace.source} has the requests 0 to {len(trace) - 1}. Take each at most once.")
-    chosen, tokens, first = [], [], 0
+    chosen, tokens, prompts, first = [], [], [], 0
     for row_group in trace.row_groups():
         here = np.isin(np.arange(first, first + len(row_group)), wanted)
         chosen.append(row_group.table.filter(pa.array(here)))
         tokens.append(row_group.tokens[here])
+        prompts.append(row_group["prompt"].sizes[here])
         first += len(row_group)
     table, order = pa.concat_tables(chosen), np.argsort(np.argsort(wanted))
     group_of = offsets_of(np.concatenate(tokens)[order])[:-1] // encode.GROUP_TOKENS
+    group_of += offsets_of(np.concatenate(prompts)[order])[:-1] // encode.GROUP_VALUES
     for part in np.split(order, np.flatnonzero(np.diff(group_of)) + 1):
         yield RowGroup(header, table.take(part), partial("{}, row {}".format, trace.source))

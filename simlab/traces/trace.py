@@ -1,5 +1,6 @@
 """A trace: its header, and its requests, read a row group at a time."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -15,12 +16,14 @@ from typing import Any
 from simlab import bundled
 from simlab.errors import SimlabError, checks_options, suggest
 from simlab.files import PathLike, atomic, note_input, plain_name, same_file, writing_scratch
-from simlab.records import Record, is_parquet, json_lines
+from simlab.records import Record, begins_with, filled_lines, is_parquet, json_lines
 from simlab.traces import subsets
-from simlab.traces.encode import LateSignals
+from simlab.traces.encode import LateSignals, with_signals_of
 from simlab.traces.header import FORMAT_VERSION, Header, parse_header
 from simlab.traces.native import read_group, read_layout, write_native, write_row_groups
 from simlab.traces.row_group import RowGroup
+
+_BULK_BYTES = 2**22  # of an open form that is worth reading in bulk
 
 
 def row_place(label: str, first_row: int, row: int) -> str:
@@ -38,6 +41,7 @@ class Trace:
         sizes = [self._metadata.row_group(index).num_rows for index in range(self._metadata.num_row_groups)]
         self._first_rows = [0, *itertools.accumulate(sizes)]
         self._whole: Trace | None = None
+        self.is_checked = False  # whether this process has written it, and so has checked every column
 
     @classmethod
     def from_records(cls, header: Header, records: Iterable[Record], source: str) -> "Trace":
@@ -56,6 +60,7 @@ class Trace:
         except BaseException:
             Path(name).unlink()
             raise
+        trace.is_checked = True
         weakref.finalize(trace, Path(name).unlink, missing_ok=True)
         return trace
 
@@ -159,16 +164,37 @@ class Trace:
 TraceLike = Trace | PathLike
 
 
+def is_plain_export(path: PathLike) -> bool:
+    """Whether this is the open form as simlab writes it. 0.1.0 left it plain even under a name such as t.jsonl.gz."""
+    return begins_with(path, b'{"simlab_trace":')
+
+
+def _load_in_bulk(path: Path, header: Header, first: Record) -> Trace:
+    from simlab.traces.bulk import pack_lines
+
+    header = with_signals_of(first, header)
+    texts = filled_lines(path, strict=True, unpack=not is_plain_export(path))
+    row_groups = pack_lines(header, first[1], itertools.islice(texts, 1, None))
+    return Trace._written_by(lambda scratch: write_row_groups(scratch, header, row_groups), str(path))
+
+
 def _load_open_form(path: Path) -> Trace:
     late: dict[str, int] = {}
+    in_bulk = path.stat().st_size >= _BULK_BYTES
     while True:
-        records = json_lines(path, strict=True)
-        first = next(records, None)
-        if first is None:
+        records = json_lines(path, strict=True, unpack=not is_plain_export(path))
+        top = next(records, None)
+        if top is None:
             raise SimlabError(f"{path} is empty: a trace has a header line, then one request a line.")
-        header = parse_header(first[1], first[0])
+        header = parse_header(top[1], top[0])
+        header = header.model_copy(update={"signals": header.signals | late})
+        first = list(itertools.islice(records, 1))
+        if in_bulk and first and header.kind == "autoregressive":
+            with contextlib.suppress(SimlabError):  # whatever is wrong, the ordinary way names it
+                return _load_in_bulk(path, header, first[0])
+            in_bulk = False
         try:
-            return Trace.from_records(header.model_copy(update={"signals": header.signals | late}), records, str(path))
+            return Trace.from_records(header, itertools.chain(first, records), str(path))
         except LateSignals as error:
             late |= error.signals
 

@@ -1,5 +1,6 @@
 """A draft model's trace: its token at each output position, and a branch behind each wrong one."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,10 @@ from simlab.traces import checks
 from simlab.traces.columns import Columns
 from simlab.traces.forms.base import Form
 from simlab.traces.row_group import RowGroup
+
+
+def are_positions(keys: Collection[str]) -> bool:
+    return all(map(str.isdecimal, keys)) and max(map(len, keys), default=0) < 10
 
 
 class AutoregressiveForm(Form):
@@ -28,11 +33,13 @@ class AutoregressiveForm(Form):
     def pack(self, columns: Columns, request: dict[str, Any], where: str) -> None:
         columns.put_draft("", request, "", where)
         branches = request.get("branches") or {}
-        if not isinstance(branches, dict) or not all(str(at).isdecimal() and len(str(at)) < 10 for at in branches):
+        places = list(map(str, branches)) if isinstance(branches, dict) else [""]
+        if not are_positions(places):
             raise SimlabError(f"""{where}: 'branches' maps output positions to drafts, as in {{"7": {{...}}}}.""")
-        for at, branch in branches.items():
-            columns.values["branch_at"].append(int(at))
-            columns.values["branch_size"].append(columns.put_draft("branch_", branch, f" of branch {at}", where))
+        columns.values["branch_at"].extend(map(int, places))
+        if not columns.put_sound_drafts("branch_", list(branches.values())):
+            for at, branch in branches.items():
+                columns.values["branch_size"].append(columns.put_draft("branch_", branch, f" of branch {at}", where))
 
     def unpack_own(self, row_group: RowGroup, row: int) -> dict[str, Any]:
         spine = self.unpack_drafts(row_group, row, "", np.array([len(row_group["output"].row(row))]))[0]

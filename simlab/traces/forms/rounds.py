@@ -1,5 +1,6 @@
 """The log of one run: its rounds, as they went. Their token ids and confidences stay in the column `extra`."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,44 @@ from simlab.traces.row_group import RowGroup
 
 _COUNTS = ("drafted", "accepted", "passes", "tokens")
 
+Counts = tuple[int, int, int, int]  # in the order of _COUNTS
 
-def round_counts(fields: Any, where: str) -> tuple[int, int, int, int]:
+
+def _accepted(draft: list[Any], target: list[Any], where: str) -> int:
+    accepted = 0
+    for drafted_token, target_token in zip(draft, target):
+        if drafted_token != target_token:
+            break
+        accepted += 1
+    if len(target) > len(draft) + 1 or accepted == len(target) < len(draft):
+        raise SimlabError(
+            f"{where}: lists of unequal length: 'target' has {len(target)} tokens for a draft of {len(draft)}. "
+            "It holds the target's argmax at each draft position and the one after."
+        )
+    return accepted
+
+
+def check_confidence(confidence: Any, drafted: int, where: str) -> None:
+    if not isinstance(confidence, list) or len(confidence) != drafted:
+        raise SimlabError(f"{where}: lists of unequal length: 'confidence' needs {drafted} numbers.")
+    for value in confidence:
+        if not ((type(value) is float or isinstance(value, int | float)) and 0.0 <= value <= 1.0):
+            raise SimlabError(f"{where}: 'confidence' holds a value that is no probability in 0..1.")
+
+
+def round_counts(fields: Any, where: str) -> Counts:
     """Drafted, accepted, passes and emitted tokens of one logged round."""
     if not isinstance(fields, dict):
         raise SimlabError(f"{where}: a round is an object, not {fields!r:.40}.")
-    draft, target = fields.get("draft"), fields.get("target")
-    if isinstance(draft, list) and isinstance(target, list):
-        drafted = len(draft)
-        accepted = next((i for i, (a, b) in enumerate(zip(draft, target)) if a != b), min(drafted, len(target)))
-        if len(target) > drafted + 1 or accepted == len(target) < drafted:
-            raise SimlabError(
-                f"{where}: lists of unequal length: 'target' has {len(target)} tokens for a draft of {drafted}. "
-                "It holds the target's argmax at each draft position and the one after."
-            )
+    if len(fields) == 2:  # as most rounds are, in a third of the time
+        drafted: Any = fields.get("drafted")
+        accepted: Any = fields.get("accepted")
+        if type(drafted) is int and type(accepted) is int and 0 <= accepted <= drafted <= MAX_DRAFT_TOKENS:
+            return drafted, accepted, drafted, accepted + 1
+    if "draft" in fields and isinstance(fields["draft"], list) and isinstance(fields.get("target"), list):
+        drafted, accepted = len(fields["draft"]), _accepted(fields["draft"], fields["target"], where)
         for name, value in (("drafted", drafted), ("accepted", accepted)):
-            if count(fields.get(name, value), name, where) != value:
+            if name in fields and count(fields[name], name, where) != value:
                 raise SimlabError(f"{where}: '{name}' is {fields[name]}, but 'draft' and 'target' give {value}.")
     elif "drafted" in fields and "accepted" in fields:
         drafted, accepted = count(fields["drafted"], "drafted", where), count(fields["accepted"], "accepted", where)
@@ -37,19 +60,25 @@ def round_counts(fields: Any, where: str) -> tuple[int, int, int, int]:
         raise SimlabError(f"{where}: a round needs the lists 'draft' and 'target', or 'drafted' and 'accepted'.")
     if accepted > drafted:
         raise SimlabError(f"{where}: {accepted} tokens accepted of {drafted} drafted, which is impossible.")
-    confidence = fields.get("confidence")
-    if confidence is not None:
-        if not isinstance(confidence, list) or len(confidence) != drafted:
-            raise SimlabError(f"{where}: lists of unequal length: 'confidence' needs {drafted} numbers.")
-        if not all(isinstance(value, int | float) and 0 <= value <= 1 for value in confidence):
-            raise SimlabError(f"{where}: 'confidence' holds a value that is no probability in 0..1.")
-    passes, tokens = fields.get("passes", drafted), fields.get("tokens", accepted + 1)
-    if not 1 <= count(tokens, "tokens", where) <= accepted + 1 or drafted > MAX_DRAFT_TOKENS:
+    if fields.get("confidence") is not None:
+        check_confidence(fields["confidence"], drafted, where)
+    tokens = count(fields["tokens"], "tokens", where) if "tokens" in fields else accepted + 1
+    if not 1 <= tokens <= accepted + 1 or drafted > MAX_DRAFT_TOKENS:
         raise SimlabError(
             f"{where}: a round emits from 1 to accepted + 1 tokens, and drafts up to the limit of {MAX_DRAFT_TOKENS}; "
-            f"this one emits {tokens} and drafts {drafted}."
+            f"this one emits {fields.get('tokens', tokens)} and drafts {drafted}."
         )
-    return drafted, accepted, count(passes, "passes", where), count(tokens, "tokens", where)
+    return drafted, accepted, count(fields["passes"], "passes", where) if "passes" in fields else drafted, tokens
+
+
+def all_counts(rounds: list[Any], where: str) -> list[Counts]:
+    """The counts of each round. A round's place is spelt out only for a message, as that takes as long as its check."""
+    found: list[Counts] = []
+    try:
+        found.extend(map(round_counts, rounds, itertools.repeat("")))
+    except SimlabError as error:
+        raise SimlabError(f"{where}, round {len(found) + 1}{error}") from None
+    return found
 
 
 class RoundsForm(Form):
@@ -67,9 +96,8 @@ class RoundsForm(Form):
         rounds = request.get("rounds")
         if not isinstance(rounds, list):
             raise SimlabError(f"{where}: a trace of kind 'rounds' needs 'rounds', a list.")
-        counts = [round_counts(fields, f"{where}, round {number}") for number, fields in enumerate(rounds, 1)]
-        for index, name in enumerate(_COUNTS):
-            columns.put(f"round_{name}", [row[index] for row in counts], f"'{name}' of the rounds", where)
+        for name, values in zip(_COUNTS, zip(*all_counts(rounds, where))):
+            columns.put(f"round_{name}", list(values), f"'{name}' of the rounds", where)
 
     def check_own(self, row_group: RowGroup) -> None:
         drafted, accepted, _, tokens = (row_group[column] for column in self.own_columns)
