@@ -2,32 +2,13 @@
 
 import contextlib
 import random
-import re
 
 import pytest
-from conftest import DATA
+from fuzzing import CALIBRATION, as_parquet, damaged, gguf_header, groups, read_gguf
 
 import simlab
 from simlab.policies.specs import parse_grid
 
-PIECES = [
-    b"",
-    b"0",
-    b"-1",
-    b"1e999",
-    b"nan",
-    b"9" * 30,
-    b"null",
-    b"[]",
-    b"{}",
-    b'"x"',
-    b",",
-    b"\n",
-    b'"',
-    b"\0",
-    b"..",
-    b"=",
-]
 HUGE = b"9" * 5000
 
 
@@ -48,32 +29,39 @@ def read_spec(path):
             b"Speculative metrics: speculative tokens: " + HUGE + b", draft tokens: 3, Number of emitted tokens: 1",
         ),
         (simlab.import_logs, b"\x80\x04}r\xff\xff\xff\x7f."),  # a pickle whose memo would take gigabytes
+        (simlab.read_runs, b"k,tok_s,acceptance_rate\n2,1e-320,0.7\n"),  # a token's time was infinite
+        (read_gguf, gguf_header().replace(b"eos_token_id\x04", b"eos_token_id\x06")),  # an id that is no whole number
     ],
-    ids=range(7),
+    ids=lambda value: "",
 )
 def test_what_fuzzing_has_found(write, read, content):
     with pytest.raises(simlab.SimlabError):
         read(write("input.json", content))
 
 
-@pytest.mark.parametrize(
-    ("read", "seed"),
-    [
-        (read_spec, b"confidence:threshold=0.1..0.9..0.4,max=10/20"),
-        (simlab.load_profile, (DATA / "format-1" / "profile.toml").read_bytes()),
-        (simlab.read_runs, (DATA / "llamacpp" / "server-k4.log").read_bytes()),
-        (simlab.profile_from_bench, (DATA / "llamacpp" / "bench-135M.json").read_bytes()),
-        (simlab.import_logs, b"id,round,drafted,accepted,confidence\na,0,2,1,0.5 0.4\na,1,2,2,0.1 0.9\n"),
-        (simlab.trace_info, (DATA / "format-1" / "autoregressive.jsonl").read_bytes()),
-    ],
-    ids=range(6),
-)
-def test_seeded_damage(write, read, seed):
-    chance, places, refused = random.Random(0), list(re.finditer(rb'[\d.]+|"[^"]*"|\S', seed)), 0
-    assert read(write("input", seed))
-    for _ in range(150):
-        place, refused = chance.choice(places), refused + 1
+def test_a_damaged_parquet_footer_never_brings_the_process_down(write):
+    content, refused = as_parquet(CALIBRATION), 0
+    footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    for at in (at for at in range(footer, len(content)) if content[at : at + 2] == b"\x15\x0c"):  # each type of text
         with contextlib.suppress(simlab.SimlabError):
-            read(write("input", seed[: place.start()] + chance.choice(PIECES) + seed[place.end() :]))
+            refused += 1
+            simlab.import_logs(write("log.parquet", content[: at + 1] + b"\0" + content[at + 2 :]))
             refused -= 1
     assert refused
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("group", groups())
+def test_seeded_damage(write, group):
+    if group == "chats":
+        pytest.importorskip("tokenizers")
+    seeds, chance, refused = groups()[group], random.Random(0), 0
+    for seed in seeds:
+        seed.read(write(seed.name, seed.content))
+    for _ in range(150):
+        seed = chance.choice(seeds)
+        try:
+            seed.read(write(seed.name, damaged(seed, chance, chance.choice(seeds))))
+        except simlab.SimlabError:
+            refused += 1
+    assert 0 < refused < 150

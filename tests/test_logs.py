@@ -1,8 +1,6 @@
 """What is read from each form of log, however it was pasted."""
 
 import json
-import random
-import re
 
 import pytest
 from conftest import DATA, as_saved
@@ -114,20 +112,6 @@ def test_a_log_reads_the_same_however_it_is_pasted(write, name):
 def test_a_new_field_does_no_harm(write, name, old, new):
     assert old in text_of(name)
     check(write("log", text_of(name).replace(old, new)), EXPECTED[name])
-
-
-@pytest.mark.parametrize("name", EXPECTED)
-def test_damage_gives_a_message_or_a_run(write, name):
-    text, chance = text_of(name), random.Random(0)
-    places = list(re.finditer(r'[\d.]+|"[^"]*"|\S', text))
-    for _ in range(40):
-        place, piece = chance.choice(places), chance.choice(["", "0", "-1", "nan", "1e999", "9" * 400, "\n", "{", "1"])
-        try:
-            runs = read_runs(write("log", text[: place.start()] + piece + text[place.end() :]))
-        except SimlabError as error:
-            assert "log" in str(error)
-        else:
-            assert all(str(run) and json.dumps(run.to_dict(), allow_nan=False) for run in runs)
 
 
 def test_each_stacked_drafter_has_its_own_counts():

@@ -10,6 +10,7 @@ from simlab.files import PathLike
 from simlab.limits import MAX_DRAFT_TOKENS
 
 NOMINAL_ROUNDS = 1000  # what the counts are scaled to, where only their ratios are known
+_LONGEST_TOKEN_MS = 1e9  # as in a profile
 
 
 class LoggedTree(NamedTuple):
@@ -92,6 +93,8 @@ class Run:
             )
         elif self.token_ms is not None and not self.token_ms > 0:
             cause = "a token takes no time"
+        elif (self.token_ms or 0) > _LONGEST_TOKEN_MS:
+            cause = "a token takes days"
         elif self.undrafted_steps < 0:
             cause = "there are more drafts than steps"
         else:

@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from simlab.errors import SimlabError
@@ -151,6 +151,15 @@ def _braced(numbered: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
             yield top, "\n".join(parts)
     if depth:
         yield top, "\n".join(parts)
+
+
+def nested_objects(value: Any, is_wanted: Callable[[dict[str, Any]], bool], depth: int = 5) -> Iterator[dict[str, Any]]:
+    """The outermost objects that are wanted, within the lists and envelopes that a client may have put them in."""
+    if isinstance(value, dict) and is_wanted(value):
+        yield value
+    elif isinstance(value, dict | list) and depth:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from nested_objects(item, is_wanted, depth - 1)
 
 
 def json_objects(path: PathLike, *keys: str, on_damage: OnDamage = refuse) -> Iterator[Record]:

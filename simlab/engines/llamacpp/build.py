@@ -37,10 +37,7 @@ _OF_THE_DRAFTER = ("-ngld", "-td", "-tbd", "-devd", "-ctkd", "-ctvd", "-otd", "-
 class Flag(NamedTuple):
     names: tuple[str, ...]
     help: str
-
-    @property
-    def refusal(self) -> str | None:
-        return next((why for start, why in _OURS.items() for name in self.names if name.startswith(start)), None)
+    refusal: str | None  # why a user may not give it
 
 
 def _flags_in(text: str) -> dict[str, Flag]:
@@ -48,7 +45,9 @@ def _flags_in(text: str) -> dict[str, Flag]:
     flags: dict[str, Flag] = {}
     for entry in re.split(r"\n(?=-)", "\n" + text):
         if found := re.match(rf"{_NAME}(?:,\s+{_NAME})*", entry):
-            flag = Flag(tuple(re.findall(_NAME, found[0])), " ".join(entry[found.end() :].split()))
+            names = tuple(re.findall(_NAME, found[0]))
+            refusal = next((why for start, why in _OURS.items() for name in names if name.startswith(start)), None)
+            flag = Flag(names, " ".join(entry[found.end() :].split()), refusal)
             flags |= {} if "has been removed" in flag.help else dict.fromkeys(flag.names, flag)
     return flags
 
@@ -142,6 +141,6 @@ class Build:
 
     def environment(self) -> dict[str, str]:
         """This process's, without the variables that stand for flags which simlab sets."""
-        helps = (flag.help for flag in self._flags.values() if flag.refusal)
+        helps = {flag.help for flag in self._flags.values() if flag.refusal}
         ours = {name for text in helps for name in re.findall(r"\(env: (\w+)\)", text)}
         return {name: value for name, value in os.environ.items() if name not in ours}

@@ -79,6 +79,13 @@ class Gguf:
                     raise SimlabError(f"{path} is cut short or damaged. Download or convert it again.") from None
         return cls(Path(path), keys)
 
+    def count(self, key: str) -> int | None:
+        """A size or a token's id, if the file gives it."""
+        value = self.keys.get(key)
+        if value is not None and not (type(value) is int and 0 <= value < 2**31):
+            raise SimlabError(f"{self.path} is damaged: its {key} is {value!r:.40}. Download or convert it again.")
+        return value
+
     @property
     def name(self) -> str:
         return self.path.name
@@ -95,11 +102,12 @@ class Gguf:
 
     @property
     def vocab_size(self) -> int | None:
-        return self.keys.get("tokenizer.ggml.tokens")
+        return self.count("tokenizer.ggml.tokens")
 
     @property
     def eos(self) -> list[int]:
-        return [self.keys[key] for key in ("tokenizer.ggml.eos_token_id",) if key in self.keys]
+        token = self.count("tokenizer.ggml.eos_token_id")
+        return [] if token is None else [token]
 
     @property
     def has_chat_template(self) -> bool:

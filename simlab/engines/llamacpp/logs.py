@@ -1,7 +1,6 @@
 """llama.cpp: its server's lines, responses and /metrics page, and the summary of its speculative examples."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from simlab.engines.llamacpp.requests import Request, runs_of
 from simlab.engines.llamacpp.server import read_server, stated_fields
 from simlab.engines.methods import may_skip_steps, method_name
 from simlab.engines.run import Run, first_speculative
-from simlab.engines.text import NUMBER, WHOLE, json_objects, log_lines
+from simlab.engines.text import NUMBER, WHOLE, json_objects, log_lines, nested_objects
 from simlab.errors import SimlabError
 from simlab.files import PathLike
 from simlab.records import number
@@ -20,16 +19,13 @@ _DECODED = re.compile(rf"decoded {WHOLE} tokens in {NUMBER} seconds")
 _COUNTER = re.compile(rf"\b(n_draft|n_predict|n_drafted|n_accept) ?= ?{WHOLE}$")
 
 
-def _responses(value: Any, depth: int = 0) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each response with its timings. Bare timings stand for their own response."""
-    if isinstance(value, dict):
-        timings = value["timings"] if isinstance(value.get("timings"), dict) else value
-        if any(key in timings for key in _TIMINGS):
-            yield value, timings
-            return
-    if isinstance(value, dict | list) and depth < 4:
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _responses(item, depth + 1)
+def _timings(response: dict[str, Any]) -> dict[str, Any]:
+    """Bare timings stand for their own response."""
+    return response["timings"] if isinstance(response.get("timings"), dict) else response
+
+
+def _is_response(fields: dict[str, Any]) -> bool:
+    return any(key in _timings(fields) for key in _TIMINGS)
 
 
 def _request(timings: dict[str, Any], where: str) -> Request:
@@ -70,12 +66,12 @@ def read_timings(path: PathLike, k: int | None) -> list[Run]:
         named = all(isinstance(value, list) for value in fields.values())
         parts = {f"{path} [{key}]": value for key, value in fields.items()} if named else {str(path): fields}
         for source, value in parts.items():
-            for response, timings in _responses(value):
+            for response in nested_objects(value, _is_response):
                 if response.get("stop") is False:
                     continue  # a streamed chunk's timings are those of its request so far
                 is_chunk = response.get("object") in ("chat.completion.chunk", "text_completion") and "id" in response
                 requests = groups.setdefault((source, _stated(response)), {})
-                requests[str(response["id"]) if is_chunk else len(requests)] = _request(timings, where)
+                requests[str(response["id"]) if is_chunk else len(requests)] = _request(_timings(response), where)
     return [
         run
         for (source, text), requests in groups.items()

@@ -59,8 +59,10 @@ class Models:
             return _OWN_LAYERS
         # An MTP file that is kept apart from its target repeats the target's sizes.
         sizes = [f"{drafter.architecture}.{key}" for key in ("embedding_length", "block_count")]
-        if drafter.has_mtp and drafter.keys.get(sizes[0]) == self.target.keys.get(sizes[0]):
-            return _OWN_LAYERS if drafter.keys.get(sizes[1], 0) >= self.target.keys.get(sizes[1], 0) else "draft_model"
+        if drafter.has_mtp and drafter.count(sizes[0]) == self.target.count(sizes[0]):
+            return (
+                _OWN_LAYERS if (drafter.count(sizes[1]) or 0) >= (self.target.count(sizes[1]) or 0) else "draft_model"
+            )
         return drafter.head_method or "draft_model"
 
     @property

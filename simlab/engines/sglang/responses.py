@@ -1,6 +1,5 @@
 """SGLang's responses: the `meta_info` of /generate, or the same counts in an OpenAI response's `sglext`."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from simlab.engines.figures import run_from_length
 from simlab.engines.run import Run
 from simlab.engines.sglang.startup import Settings
-from simlab.engines.text import json_objects
+from simlab.engines.text import json_objects, nested_objects
 from simlab.errors import SimlabError
 from simlab.files import PathLike
 from simlab.records import count, number
@@ -30,16 +29,12 @@ class _Response(NamedTuple):
     seconds: float | None
 
 
-def _infos(value: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict) and ("spec_verify_ct" in value or _is_timed(value)):
-        yield value
-    elif isinstance(value, dict | list) and depth < 5:
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _infos(item, depth + 1)
+def _is_timed(info: dict[str, Any]) -> bool:
+    return bool(info.get("e2e_latency") and info.get("completion_tokens"))
 
 
-def _is_timed(value: Any) -> bool:
-    return isinstance(value, dict) and bool(value.get("e2e_latency") and value.get("completion_tokens"))
+def _is_info(fields: dict[str, Any]) -> bool:
+    return "spec_verify_ct" in fields or _is_timed(fields)
 
 
 def _response(info: dict[str, Any], where: str) -> _Response:
@@ -94,7 +89,7 @@ def read_responses(path: PathLike, settings: Settings, k: int | None) -> list[Ru
     found: dict[object, _Response] = {}
     damaged: list[SimlabError] = []
     for where, fields in json_objects(path, *_TELLING, on_damage=damaged.append):
-        for info in _infos(fields):  # each chunk of a stream has its request's counts so far
+        for info in nested_objects(fields, _is_info):  # each chunk of a stream has its request's counts so far
             found[str(info["id"]) if info.get("id") else len(found)] = _response(info, where)
     by_length: dict[int | None, list[_Response]] = {}
     for one in found.values():

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from simlab.engines.sweep_tables.columns import ACCEPTANCES, SPEEDS, Column, column, plain_text
 from simlab.errors import SimlabError
 from simlab.files import PathLike, lines
+from simlab.limits import MAX_TABLE_ROWS
 
 _SEPARATORS = ("|", "\t", ";", ",", "  ", " ")
 _LONGEST_HEADER = 2000
@@ -125,7 +126,7 @@ def _resumes(line: str, separator: str, width: int) -> bool:
 
 def find_grids(path: PathLike) -> Iterator[Grid]:
     """Each table whose header names a draft length and something measured."""
-    grid, separator, above, ended = None, "", "", True
+    grid, separator, above, ended, rows = None, "", "", True, 0
     for at, line in _whole_lines(path):
         if not ended and (_RULE.fullmatch(line[:200]) or (not line.strip(",;\t ") and separator in ",;\t")):
             continue
@@ -138,6 +139,11 @@ def find_grids(path: PathLike) -> Iterator[Grid]:
             ended = cells is None
             if cells and not (_is_header(grid.columns) and _is_aside(cells)):
                 grid.rows.append((at, cells))
+                if (rows := rows + 1) > MAX_TABLE_ROWS:
+                    raise SimlabError(
+                        f"{path}, line {at}: a file's tables may have up to the limit of {MAX_TABLE_ROWS:,} rows. "
+                        "Give one row for each setting, with the mean of its repeats."
+                    )
             if cells:
                 continue
         if header:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from simlab.engines.figures import run_from_figures
 from simlab.engines.methods import find_method
@@ -52,7 +53,7 @@ class Table:
         """'Draft tokens' is the length only where no column is surer to be, and so is a column of descriptions."""
         if named := self.having("k", "width"):
             return min(named, key=lambda column: column.name != "k")
-        is_count = self.having("accepted") and not self._accepts_shares()
+        is_count = self.having("accepted") and not self._accepts_shares
         for column in self.having("setting", "label", "method", *(() if is_count else ("drafted",))):
             found = [cells.setting(row[column.place], self.where) for _, row in self.grid.rows]
             lengths = [0 if one.is_bare and column.role in ("label", "method") else one.k or 0 for one in found]
@@ -67,6 +68,7 @@ class Table:
                 return column
         return None
 
+    @cached_property
     def _accepts_shares(self) -> bool:
         return any(re.search(r"%|/|^0?[.,]\d", self._cell(row, "accepted")) for _, row in self.grid.rows)
 
@@ -75,9 +77,7 @@ class Table:
         found = [
             (
                 row,
-                cells.share(
-                    self._part(row[column.place], self._workloads()[0]), column.title, f"{self.path}, line {at}"
-                ),
+                cells.share(self._part(row[column.place], self._workloads[0]), column.title, f"{self.path}, line {at}"),
             )
             for at, row in self.grid.rows
         ]
@@ -127,6 +127,7 @@ class Table:
                     return best[0]
         return None
 
+    @cached_property
     def _workloads(self) -> list[str]:
         """Columns such as 'code tok/s' and 'prose tok/s' are a sweep each, unless there is one for the whole."""
         names = [column.qualifier for column in self.having(*SPEEDS) if not cells.is_off(column.qualifier)]
@@ -134,7 +135,7 @@ class Table:
 
     def _part(self, cell: str, workload: str) -> str:
         """One acceptance column may serve several workloads, as in '89% / 73%'."""
-        workloads, parts = self._workloads(), cell.split("/") if cells.has_several(cell) else [cell]
+        workloads, parts = self._workloads, cell.split("/") if cells.has_several(cell) else [cell]
         is_shared = len(parts) == len(workloads) > len(self.having("rate"))
         return parts[workloads.index(workload)].strip() if is_shared else cell
 
@@ -169,7 +170,7 @@ class Table:
         if column := self._choose(("rate",), workload):
             rate, is_share, length = cells.share(self._part(row[column.place], workload), column.title, where)
             rate = rate if rate is None or is_share else rate / self.rate_scales[column]
-        elif self.having("accepted") and self._accepts_shares():
+        elif self.having("accepted") and self._accepts_shares:
             rate = cells.share(self._cell(row, "accepted"), "accepted", where)[0]
         elif self.having("accepted") and self.lengths not in self.having("drafted"):
             accepted, drafted = (self._count(row, role, where) for role in ("accepted", "drafted"))
@@ -179,6 +180,7 @@ class Table:
         rates = cells.position_rates(self._cell(row, "positions"), "a per-position rate", where)
         return rate, length, rates
 
+    @cached_property
     def _names_baseline(self) -> bool:
         return any(cells.is_off(row[self.lengths.place]) for _, row in self.grid.rows if self.lengths)
 
@@ -199,7 +201,7 @@ class Table:
             )
         if found.k == 0 and accepts and not (rate == 1 or "0" in written):
             raise SimlabError(f"{where}: {written!r:.40} reads as the baseline, yet it accepts drafts. Write its k.")
-        if found.k == 0 and accepts and "0" in written and self._names_baseline():
+        if found.k == 0 and accepts and "0" in written and self._names_baseline:
             return None  # a drafter that is loaded and set to draft nothing still costs time
         engine = re.sub(r"[^a-z]", "", self._cell(row, "engine").lower())
         engine = next((name for name in self.engines if engine.startswith(name)), "")
@@ -261,7 +263,7 @@ class Table:
             labels = {
                 column: spellings.setdefault(text.casefold().rstrip("."), text) for column, text in labels.items()
             }
-            for workload in self._workloads():
+            for workload in self._workloads:
                 if run := self._run(at, row, workload):
                     found.append(Row(run, labels, workload))
                     if plain and run.speculates and (ms := self._token_ms(row, plain[0], run.source, run.concurrency)):
@@ -284,7 +286,7 @@ class Table:
     def caveats(self) -> list[str]:
         notes = self.left_out[:5]
         figures = (row[column.place] for _, row in self.grid.rows for column in self.having(*SPEEDS, "rate", "length"))
-        if several := next((cell for cell in figures if cells.has_several(self._part(cell, self._workloads()[0]))), ""):
+        if several := next((cell for cell in figures if cells.has_several(self._part(cell, self._workloads[0]))), ""):
             notes.append(f"{self.where}: a cell with several figures, such as '{several[:40]}', is read as their mean.")
         if not self.having(*SPEEDS, "speedup"):
             notes.append(f"{self.where}: none of {self.names} reads as a speed. Name one tok_s or ms_per_token.")

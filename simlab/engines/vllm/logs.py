@@ -1,5 +1,6 @@
 """vLLM: `bench serve` results, the offline example's summary, the /metrics page, and server lines."""
 
+import bisect
 from dataclasses import replace
 from typing import Any
 
@@ -40,13 +41,14 @@ def _bench_run(result: Result, k: int | None) -> Run:
 
 
 def _settings_before(path: PathLike, places: list[int]) -> list[dict[str, Any]]:
-    """For each of these lines, the settings that the file states between it and the one before."""
-    found: list[dict[str, Any]] = [{} for _ in places]
+    """For each of these lines, the settings that the file has stated by then."""
+    starts: list[int] = []
+    stated: list[dict[str, Any]] = [{}]
     for line in log_lines(path, *startup.MARKS) if any(places) else ():
         if (settings := startup.settings_of(line)) is not None:
-            for index in (index for index, place in enumerate(places) if place > line.at):
-                found[index] = startup.merged(found[index], settings)
-    return found
+            starts.append(line.at)
+            stated.append(startup.merged(stated[-1], settings))
+    return [stated[bisect.bisect_left(starts, place)] for place in places]
 
 
 def read_bench(path: PathLike, k: int | None) -> list[Run]:

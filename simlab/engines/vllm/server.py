@@ -41,7 +41,7 @@ class _Window:
     counts: Run | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Session:
     """The lines of one start of the server."""
 
@@ -241,6 +241,6 @@ def read_server(path: PathLike, k: int | None) -> list[Run]:
     drafting = [session for session in used if session.cumulative or any(w.counts for w in session.windows)]
     if drafting:  # a start that served nothing, or logged no draft, does not spoil the others
         plain = [s for s in used if not (s.settings or s.unread) and any(w.speed for w in s.windows)]
-        used = [session for session in used if any(session is other for other in drafting + plain)]
+        used = sorted({*drafting, *plain}, key=lambda session: session.at)
     sources = (str(path) if len(used) == 1 else f"{path}, line {session.at}" for session in used)
     return list(itertools.chain.from_iterable(map(_runs, used, sources)))
