@@ -10,7 +10,7 @@ import pandas as pd
 from simlab.errors import SimlabError, Unanswerable, checks_options, choose
 from simlab.files import several
 from simlab.hardware.profile import Profile, ProfileLike, load_profile
-from simlab.limits import MAX_LOAD_ROWS
+from simlab.limits import MAX_LOAD_ROWS, MAX_LOAD_SERVED
 from simlab.options import Options
 from simlab.policies import Setting
 from simlab.policies.specs import Policies, parse_grid
@@ -59,12 +59,22 @@ def tabled(
     return table
 
 
-def swept(simulator: Simulator, settings: list[Setting], loads: list[Traffic], skip: bool = False) -> pd.DataFrame:
-    """As `tabled`, under each of these loads, which differ in their concurrency or rate alone."""
+def _check_size(simulator: Simulator, settings: list[Setting], loads: list[Traffic]) -> None:
     if len(settings) * len(loads) > MAX_LOAD_ROWS:
         raise SimlabError(
             f"{len(settings):,} settings at {len(loads):,} loads are more than {MAX_LOAD_ROWS:,} rows, the limit."
         )
+    served = len(settings) * sum(traffic.runs * traffic.count(len(simulator.sample.rows)) for traffic in loads)
+    if served > MAX_LOAD_SERVED:
+        raise SimlabError(
+            f"All the runs together would serve {served:,} requests, over the limit of {MAX_LOAD_SERVED:,}. "
+            "Lower --requests or --seeds, or give fewer settings or loads."
+        )
+
+
+def swept(simulator: Simulator, settings: list[Setting], loads: list[Traffic], skip: bool = False) -> pd.DataFrame:
+    """As `tabled`, under each of these loads, which differ in their concurrency or rate alone."""
+    _check_size(simulator, settings, loads)
 
     def rows_of(setting: Setting) -> Rows:
         capacities = None if loads[0].concurrency else simulator.capacities(setting, loads[0])
@@ -158,6 +168,8 @@ def highest_rate(
     traffic, settings = Traffic(None, 1.0, None, max_batch, prefill_chunk, requests, seeds), parse_grid(policies)
     profile = load_profile(hardware, draft_ms=draft_ms, target_ms=target_ms)
     simulator = Simulator(load_trace(trace), profile, Options(**options))
+
+    _check_size(simulator, settings, [traffic] * (_HALVINGS + 1))  # the rates that each search tries
 
     def search(setting: Setting) -> Rows:
         capacities = simulator.capacities(setting, traffic)
