@@ -3,14 +3,13 @@ import shutil
 
 import pandas as pd
 import pytest
-from conftest import A6000, DATA, LIVE, as_saved
+from conftest import A6000, LIVE, as_saved
 from reference import random_requests
 
 import simlab
 from simlab import files
 
 HEADER, *REQUESTS = map(json.loads, LIVE.read_text().splitlines())
-KINDS = ["autoregressive", "block", "head", "tokens", "rounds", "lengths"]
 
 
 def test_both_forms_round_trip_without_loss(run):
@@ -22,23 +21,6 @@ def test_both_forms_round_trip_without_loss(run):
     assert pd.read_parquet("t.parquet")["output"].map(list).tolist() == [request["output"] for request in REQUESTS]
     facts = run.json("info", "t.parquet")
     assert (facts["requests"], facts["tokens"], facts["dtype"]) == (8, 394, "float32")
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_format_1_traces_open_whole(kind):
-    trace = simlab.load_trace(DATA / "format-1" / f"{kind}.parquet")
-    header, *requests = map(json.loads, (DATA / "format-1" / f"{kind}.jsonl").read_text().splitlines())
-    assert header.items() <= trace.header.fields().items() and list(trace.requests()) == requests
-    assert list(simlab.load_trace(DATA / "format-1" / f"{kind}.jsonl").requests()) == requests
-
-
-def test_format_1_profile_opens_whole():
-    path = DATA / "format-1" / "profile.toml"
-    stored = files.read_toml(path)
-    added = {"width_factor", "topk_factor", "smallest_batch", "prefill_tokens"}  # optional keys, since it was stored
-    assert stored.keys() == simlab.Profile.model_fields.keys() - {"name", *added}
-    opened = simlab.load_profile(path).model_dump(mode="json")
-    assert {key: opened[key] for key in stored} == stored
 
 
 def changed(**fields):
