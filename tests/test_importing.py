@@ -4,11 +4,14 @@ import pickle
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from conftest import A6000, DATA, as_saved
 
 import simlab
+from simlab import SimlabError, SimlabWarning
 
+INPUTS = DATA / "inputs"
 TABLE = "id,drafted,accepted\na,4,4\nb,4,0\na,4,1\n"
 
 
@@ -168,3 +171,62 @@ def test_what_ifs_on_a_log_are_near_the_truth_and_labelled():
 
 def test_a_cut_table_keeps_its_good_rows(write):
     assert counts(only(write("log.csv", TABLE + "c,4"), keep_good=True)) == counts(only(write("whole.csv", TABLE)))
+
+
+def requests(path):
+    return list(only(path).requests())
+
+
+def test_requests_are_told_apart_under_any_usual_name(write):
+    assert [request["id"] for request in requests(INPUTS / "other-id-column.csv")] == ["a", "b"]
+    for name in ("requestId", "Prompt Index", "sample", "uuid"):
+        assert len(requests(write("r.csv", f"{name},step,ms,drafted,accepted\n7,0,1.5,4,4\n8,1,1.6,4,1\n"))) == 2
+
+
+def test_a_column_that_may_name_requests_is_never_passed_over_in_silence(write):
+    for name, cells in (("job_id", "12"), ("who", "ab")):
+        with pytest.raises(SimlabError, match=f"'{name}'. Rename"):
+            requests(write("r.csv", f"{name},drafted,accepted\n{cells[0]},4,4\n{cells[1]},4,1\n"))
+    with pytest.warns(SimlabWarning, match="If 'n' names requests"):
+        assert len(requests(write("r.csv", "n,timestamp,drafted,accepted\n1,10:01,4,4\n2,10:02,4,1\n"))) == 1
+    with pytest.raises(SimlabError, match="line 1: the id '' names no request"):
+        requests(write("r.jsonl", [{"drafted": 4, "accepted": 1}, {"id": "a", "drafted": 4, "accepted": 1}]))
+
+
+def test_decimal_commas_in_confidences(write):
+    [request] = requests(INPUTS / "decimal-comma.csv")
+    assert [item["confidence"] for item in request["rounds"]] == [[0.9, 0.25], [0.75]]
+    cells = {
+        "0,9;0,25": [0.9, 0.25],
+        "[0,9, 0,25]": [0.9, 0.25],
+        "0.9,0.25": [0.9, 0.25],
+        "[0.9, 0.25,1]": [0.9, 0.25, 1],
+    }
+    for cell, values in (cells | {"0,1": [0, 1], "[0,1]": [0.1], "1,000": [1], "90% 25%": [0.9, 0.25]}).items():
+        [request] = requests(write("r.csv", f'drafted,accepted,confidence\n{len(values)},1,"{cell}"\n'))
+        assert request["rounds"][0]["confidence"] == values
+    with pytest.raises(SimlabError, match="line 2"):
+        requests(write("r.csv", "drafted;accepted;confidence\n2;1;0,75\n"))
+
+
+def test_a_signal_past_the_limit_is_refused():
+    with pytest.raises(SimlabError, match="line 2.*'top_probs' has 257 numbers.*limit of 256"):
+        simlab.load_trace(INPUTS / "wide-signal.jsonl")
+
+
+def test_a_code_fence_round_a_file_does_no_harm(write):
+    for name, text in {
+        "p.csv": "prompt\nHi",
+        "p.jsonl": '{"prompt": "Hi"}',
+        "p.json": '[\n"Hi"]',
+        "p.txt": "Hi",
+    }.items():
+        assert [prompt.content for prompt in simlab.read_prompts(write(name, f"```text\n{text}\n```\n"))] == ["Hi"]
+    assert len(requests(write("r.jsonl", '```json\n{"drafted": 4, "accepted": 1}\n```\n'))) == 1
+
+
+def test_a_table_of_rounds_may_be_parquet(tmp_path):
+    pd.DataFrame({"id": [1, 2], "drafted": 2, "accepted": 1, "confidence": [[0.5, 1]] * 2}).to_parquet(
+        tmp_path / "r.parquet"
+    )
+    assert [request["rounds"][0]["confidence"] for request in requests(tmp_path / "r.parquet")] == [[0.5, 1]] * 2

@@ -4,8 +4,9 @@ import pandas as pd
 import pytest
 from conftest import DATA, as_saved
 
-from simlab import SimlabError, read_prompts
+from simlab import SimlabError, SimlabWarning, read_prompts
 
+INPUTS = DATA / "inputs"
 TEXTS = ["Add 2, and 3; or not", 'Say "hi"\ntwice']
 
 
@@ -65,3 +66,71 @@ def test_field_and_template(write):
 def test_bad_prompts(write, name, text, message):
     with pytest.raises(SimlabError, match=message):
         read_prompts(write(name, text))
+
+
+def test_an_instruction_comes_with_its_input():
+    path = INPUTS / "instruction-and-input.jsonl"
+    assert contents(path) == ["Translate to French.\n\nGood morning", "Summarise.\n\nLong text"]
+    assert contents(path, field="instruction")[1] == "Summarise."
+    assert contents(path, template="Do: {prompt}")[1] == "Do: Summarise.\n\nLong text"
+    assert contents(path, template="{input}: {prompt}")[1] == "Long text: Summarise."
+
+
+@pytest.mark.parametrize(
+    ("record", "content"),
+    [
+        ({"instruction": "Who?", "context": "Ann did."}, "Who?\n\nAnn did."),
+        ({"Instruction": "Spell a", "Input": "a"}, "Spell a\n\na"),
+        ({"instruction": "Sing.", "input": ""}, "Sing."),
+        ({"question": "Who?", "context": "Ann did."}, "Ann did.\n\nWho?"),
+        ({"question": "Who?", "passage": "Ann did.", "system_prompt": "Be brief."}, "Be brief.\n\nAnn did.\n\nWho?"),
+        ({"prompt": "Ann did. Who?", "context": "Ann did."}, "Ann did. Who?"),
+        ({"messages": [{"role": "user", "content": "a"}], "system": "s"}, [{"role": "system", "content": "s"}, {"role": "user", "content": "a"}]),
+    ],
+)  # fmt: skip
+def test_a_prompt_holds_all_its_parts(record, content, write):
+    assert contents(write("p.jsonl", [record])) == [content]
+
+
+@pytest.mark.parametrize("name", ["choices", "context"])
+def test_a_part_that_is_not_text_is_named(name):
+    with pytest.warns(SimlabWarning, match=f"'{name}' is not part"):
+        assert contents([{"question": "Which?", name: ["a", "b"]}]) == ["Which?"]
+
+
+def test_a_text_file_is_read_as_what_it_holds(write, tmp_path):
+    rows = [{"id": 1, "prompt": "Hello"}, {"id": 2, "prompt": "Two"}]
+    pd.DataFrame(rows).to_parquet(tmp_path / "p.pq")
+    texts = [json.dumps(rows), json.dumps(rows, indent=1), json.dumps({"data": rows}, indent=1), '["Hello", "Two"]']
+    texts += ['["Hello",\n"Two"]', '{ "prompt": "Hello" }\n{ "prompt": "Two" }', "id,prompt\n1,Hello\n2,Two"]
+    for path in (INPUTS / "json-array.txt", tmp_path / "p.pq", *(write(f"{i}.txt", t) for i, t in enumerate(texts))):
+        assert contents(path) == ["Hello", "Two"], path
+    with pytest.raises(SimlabError, match="cut short"):
+        contents(write("cut.txt", '[{"prompt": "Hello"},\n{"prompt": "Tw'))
+    with pytest.warns(SimlabWarning, match="line 2 looks like JSON"):
+        contents(write("titled.txt", 'My prompts\n{"prompt": "Hello"}'))
+
+
+@pytest.mark.parametrize("text", ['["a", "b"] sort this list, or ["c"]', '["a", "b"]', "[INST] Hi [/INST]", "[1, 2]"])
+def test_a_prompt_in_brackets_is_text(text, write):
+    assert contents(INPUTS / "bracketed-prompt.jsonl") == ['["a", "b"] sort this list, or ["c"]']
+    table = pd.DataFrame({"prompt": [text, "Two"]}).to_csv(index=False)
+    for source in (
+        [text, "Two"],
+        write("p.jsonl", [{"prompt": text}, {"prompt": "Two"}]),
+        write("p.csv", table),
+        write("p.txt", f"{text}\nTwo"),
+    ):
+        assert contents(source) == [text, "Two"]
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_tables_cell_may_hold_a_list(spell, write):
+    chat = [{"role": "user", "content": "a"}]
+    for name, value, content in (
+        ("turns", ["a", "b"], "a"),
+        ("messages", chat, chat),
+        ("prompt", chat, chat),
+        ("prompt_token_ids", [4, 5], [4, 5]),
+    ):
+        assert contents(write("p.csv", pd.DataFrame({name: [spell(value)]}).to_csv(index=False))) == [content]
