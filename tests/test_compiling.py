@@ -127,6 +127,7 @@ def test_a_sum_too_large_for_32_bits_is_left_to_machine_code(as_a_user):
         ("gpt2-distilgpt2", "oracle", {}),
         ("gpt2-distilgpt2", "static:k=3", {"schedule": "async"}),
         ("gpt2-distilgpt2", "disco", {}),
+        ("gpt2-distilgpt2", "static:k=3", {"drafter": "lookup:pad=1"}),
         ("gpt2-roberta", "failfast:reuse=1", {}),
         ("gpt2-roberta", "oracle:max=16", {}),
     ],

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from simlab.compiling import always
 from simlab.drafters.stack import Stacked
 from simlab.errors import checks_options
 from simlab.hardware.profile import Profile, ProfileLike, load_profile
@@ -39,6 +40,7 @@ _ROUND_COLUMNS = {
     "start": START, "drafted": DRAFTED, "accepted": ACCEPTED, "passes": PASSES, "tokens": EMITTED, "depth": DEPTH,
 }  # fmt: skip
 _TOKEN_COLUMNS = ["draft", "target"]
+_INTERPRETED_ROW_GROUPS = 4  # on more, Python would take longer than compiling does, so none is interpreted first
 
 
 class _Kept(NamedTuple):
@@ -179,7 +181,7 @@ def replay_setting(trace: Trace, setting: Setting, profile: Profile, options: Op
     def score_apart(index: int) -> Any:
         return score(Scorer(job, trace.row_group(index, columns), index))
 
-    with workers() as threads:
+    with workers() as threads, always(trace.row_group_count > _INTERPRETED_ROW_GROUPS):
         if job.in_order(setting):
             results = [score(scorer) for scorer in scorers(job, trace.row_groups(columns))]
         else:
