@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -10,7 +9,7 @@ import sys
 
 import click
 import pytest
-from conftest import A6000, LIVE
+from conftest import A6000, AS_A_USER, LIVE
 
 import simlab
 from simlab.cli import cli
@@ -18,7 +17,6 @@ from simlab.cli.commands import JOBS
 
 BUNDLED = "smollm2-1.7b-135m"
 SLOW_TO_IMPORT = {"numba", "pandas", "scipy", "matplotlib", "rich", "jinja2", "torch", "transformers"}
-AS_A_USER = {name: value for name, value in os.environ.items() if name != "SIMLAB_COMPILE"}
 
 
 def in_a_process(*arguments):
@@ -75,6 +73,11 @@ def test_a_mistake_is_named_as_the_user_would_write_it(run):
     assert "Did you mean 'sweep'" in run.error("swep")
     said = run.error("profile", "--from-bench", "b.json", "--topk", 2, "--out", "p.toml")
     assert "--topk does not go with --from-bench" in said
+
+
+def test_a_tree_past_the_limit_is_refused_as_the_options_are_read():
+    with pytest.raises(simlab.SimlabError, match="topk must lie between"):
+        cli.commands["record"].make_context("record", ["--tree", "topk=65,steps=5", "--out", "t"])
 
 
 def test_only_hugging_face_models_need_torch(tmp_path):

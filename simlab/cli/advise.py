@@ -32,12 +32,14 @@ def _with_range(row: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _print_lengths(advice: "Advice") -> None:
+    from simlab.advice.advise import json_rows
+
     table = advice.predictions.dropna(subset=["tokens_per_round", "speedup"], how="all")
     columns = _TOKENS | ({"ran": ("", "")} if advice.best_k is None else _TIMES | _SPEED)
     columns = {name: form for name, form in columns.items() if name not in table or table[name].notna().any()}
     rows = [
         _with_range(row)
-        for row in table.astype(object).where(table.notna(), None).to_dict("records")
+        for row in json_rows(table)
         if row["k"] <= _EVERY_LENGTH or row["k"] % 8 == 0 or row["measured"] or row["k"] == advice.best_k
     ]
     if rows:

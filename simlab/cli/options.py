@@ -103,11 +103,13 @@ def numbers(kind: type) -> Callable[..., list[Any]]:
 def tree_shapes(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> list[str]:
     """Reads a repeated option whose values may be grids, as in topk=2/4,steps=3..5."""
     from simlab.policies.specs import expand_values, parse_options
+    from simlab.traces.tree_shape import parse_trees
 
     shapes: list[str] = []
     for text in texts:
         axes = [[f"{key}={x}" for x in expand_values(values)] for key, values in parse_options(text, text).items()]
         shapes += map(",".join, itertools.islice(itertools.product(*axes), MAX_TREES + 1))
+    parse_trees(shapes)  # a wrong one is refused before torch is loaded
     return shapes
 
 
