@@ -80,3 +80,11 @@ def test_load_shortens_the_best_draft_and_ends_the_gain(live, run):
     lengths = simlab.best(table)["param_k"].tolist()
     assert lengths == sorted(lengths, reverse=True) and lengths[0] > lengths[-1]
     assert simlab.break_even(table)["stops_paying_at"].tolist() == [16]
+
+
+@pytest.mark.parametrize(
+    "text", ["target_ms = 1e-320", "target_ms = 9\ndraft_ms = 1e-320", "target_ms = 9\n[catchup_ms]\n1 = 1e-320"]
+)
+def test_a_time_too_small_to_divide_by_is_refused(write, text):
+    with pytest.raises(simlab.SimlabError, match="_ms.*too small to be a time"):
+        simlab.load_profile(write("p.toml", text))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from simlab import bundled
 from simlab.errors import SimlabError, checks_options, explain_invalid
@@ -19,8 +19,17 @@ _SCALES_WITH = {
     "target_ms": ("target_ms", "verify_ms", "verify_context_ms", "prefill_ms", "prefill_token_ms"),
     "draft_ms": ("draft_ms", "catchup_ms", "backlog_ms", "draft_context_ms", "draft_prefill_token_ms"),
 }
-_Time = Annotated[float, Field(gt=0, lt=1e9, strict=True)]
+
+
+def _not_tiny(value: float) -> float:
+    if 0 < value < 1e-9:  # dividing by it could overflow
+        raise ValueError("it is too small to be a time, which is at least 1e-9 ms")
+    return value
+
+
+_Time = Annotated[float, Field(gt=0, lt=1e9, strict=True), AfterValidator(_not_tiny)]
 _Extra = Annotated[float, Field(ge=0, lt=1e9, strict=True)]
+_DraftTime = Annotated[_Extra, AfterValidator(_not_tiny)]  # 0 for a drafter that costs nothing
 _Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -36,7 +45,7 @@ class Timings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
-    draft_ms: _Extra | None = None
+    draft_ms: _DraftTime | None = None
     target_ms: _Time
     verify_ms: dict[_Count, _Time] = {}
 
@@ -68,7 +77,7 @@ class Profile(Timings):
     round_overhead_ms: _Extra = 0.0
     signal_ms: _Extra = 0.0
     backlog_ms: _Extra = 0.0
-    catchup_ms: dict[_Count, _Extra] = {}
+    catchup_ms: dict[_Count, _DraftTime] = {}
     width_factor: dict[_Count, _Time] = {}
     topk_factor: dict[_Count, _Time] = {}
     context_tokens: _Extra = 0.0
