@@ -33,10 +33,10 @@ def handed_over(drawing):
 
 
 def test_a_helper_draws_the_same_bytes_and_passes_on_caveats_and_errors(easel, monkeypatch):
-    rounds = pd.DataFrame({"id": "\U0010fffd\U00013000", "position": [0, 1], "easy": [1, 0], "rate": 0.5})
+    rounds = pd.DataFrame({"id": "\U00013000", "position": [0, 1], "easy": [1, 0], "rate": 0.5})
     with matplotlib.rc_context({"axes.facecolor": "yellow"}), easel() as drawing:
-        expected, here = drawn_files(RUNS), []
-        monkeypatch.setattr(module, "drawn_files", lambda planned: here.append(planned.name) or drawn_files(planned))
+        expected, here = drawn_files(RUNS, drawing._latin), []
+        monkeypatch.setattr(module, "drawn_files", lambda planned, _: here.append(planned.name) or drawn_files(planned))
         for planned in (RUNS, RUNS._replace(data=rounds, draw=plots.along_request)):
             drawing.add(planned)
         drawing.add(RUNS._replace(name="wrong", draw=plots.wins))

@@ -1,10 +1,19 @@
 """Fits a figure of one plot to a size. It measures once, where matplotlib's own layout draws the figure again."""
 
+from functools import cache
+
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import RendererAgg
-from matplotlib.text import Text
+from matplotlib.transforms import Bbox, ScaledTranslation
 
 _PAD = 0.04  # inches
+
+
+@cache
+def _ruler(dpi: float) -> RendererAgg:
+    """A renderer that only measures. matplotlib remembers the size of each text that one renderer has measured."""
+    return RendererAgg(1, 1, dpi)
 
 
 def _inside(middle: float, length: float, room: float) -> float:
@@ -12,27 +21,35 @@ def _inside(middle: float, length: float, room: float) -> float:
     return min(max(middle, length / 2 + _PAD), max(room - length / 2 - _PAD, room / 2))
 
 
-def without_ligatures(ax: Axes) -> None:
-    """Where matplotlib sets ligatures, it embeds the font a second time for them, which is slow.
+def _with_name(axis: Axis, ax: Axes, renderer: RendererAgg) -> Bbox:
+    """Pin the axis's name beside its ticks, which matplotlib would measure again each time that it draws.
 
-    It measures text with them all the same, so the names of rows keep theirs, and stay in line.
+    Returns the box round the plot, those ticks and the name's depth. Its length is left out, as it can be moved along.
     """
-    for text in ax.findobj(Text) if hasattr(Text, "set_fontfeatures") else ():
-        if text.get_horizontalalignment() != "right":
-            text.set_fontfeatures(["-liga"])
+    is_x, label, dpi = axis is ax.xaxis, axis.label, ax.figure.dpi
+    axis.set_label_coords(0, 0)
+    label.set_visible(False)
+    box = Bbox.union([ax.bbox, axis.get_tightbbox(renderer) or ax.bbox])
+    label.set_visible(True)
+    gap = ((ax.bbox.y0 - box.y0) if is_x else (ax.bbox.x0 - box.x0)) / dpi + axis.labelpad / 72
+    place, shift = ((0.5, 0), (0, -gap)) if is_x else ((0, 0.5), (-gap, 0))
+    axis.set_label_coords(*place, ax.transAxes + ScaledTranslation(*shift, ax.figure.dpi_scale_trans))
+    if not label.get_text():
+        return box
+    name = label.get_window_extent(renderer)
+    return Bbox([[box.x0, name.y0] if is_x else [name.x0, box.y0], box.p1])
 
 
 def fit(ax: Axes, size: tuple[float, float]) -> None:
     """Give the figure this size in inches, with margins that hold the labels and the legend above the plot."""
     figure, (width, height), legend = ax.figure, size, ax.get_legend()
     figure.set_size_inches(size)  # type: ignore[union-attr]
-    renderer, inches = RendererAgg(1, 1, figure.dpi), figure.dpi_scale_trans.inverted()
-    if legend:
-        legend.set_in_layout(False)
+    renderer, inches = _ruler(figure.dpi), figure.dpi_scale_trans.inverted()
     key = legend.get_window_extent(renderer).transformed(inches).size if legend else (0, 0)
     ax.set_position((0.15, 0.15, 0.8, 0.8 - key[1] / height))  # near enough for the ticks to be the final ones
-    outer = ax.get_tightbbox(renderer, for_layout_only=True).transformed(inches)  # type: ignore[union-attr]
-    inner = ax.bbox.transformed(inches)
+    boxes = [_with_name(axis, ax, renderer) for axis in (ax.xaxis, ax.yaxis)]
+    boxes += filter(None, (one.get_tightbbox(renderer) for one in (*ax.texts, *ax.child_axes) if one.get_in_layout()))
+    outer, inner = Bbox.union(boxes).transformed(inches), ax.bbox.transformed(inches)
     left, bottom = inner.x0 - outer.x0 + _PAD, inner.y0 - outer.y0 + _PAD
     right, top = max(outer.x1 - inner.x1, 0.08) + _PAD, max(outer.y1 - inner.y1, 0.04) + _PAD
     across, up = max(width - left - right, width / 5), max(height - bottom - top - key[1], height / 5)

@@ -22,9 +22,10 @@ from simlab.sweeps.results import announce, write_csv
 
 
 def _begin_part(root: Path, folder: str, tables: list[Table], figures: Iterable[Planned], drawing: Easel) -> Part:
-    """Hand over its figures to be drawn, and write its tables."""
-    part = Part(folder, tables, list(figures), {})
-    for planned in part.figures:
+    """Hand over each figure to be drawn as soon as it is planned, and write its tables."""
+    part = Part(folder, tables, [], {})
+    for planned in figures:
+        part.figures.append(planned)
         drawing.add(planned)
     for table in tables:
         write_text(root / folder / "tables" / f"{table.name}.tex", to_latex(table))

@@ -8,6 +8,7 @@ A helper only turns tables into bytes, and nothing depends on it: whatever it fa
 """
 
 import contextlib
+import gc
 import pickle
 import queue
 import subprocess
@@ -15,11 +16,13 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import matplotlib
 
 from simlab.errors import SimlabWarning, warn
+from simlab.plots.fonts import latin_font
 from simlab.reporting.figure_files import Planned, drawn_files
 from simlab.sweeps.workers import core_count
 
@@ -38,17 +41,20 @@ def serve() -> None:
     """A helper's whole life. It answers each figure with its files and its caveats."""
     asked, answers = sys.stdin.buffer, sys.stdout.buffer
     _send(answers, "ready")
-    matplotlib.rcParams.update(pickle.load(asked))
+    style, latin = pickle.load(asked)
+    matplotlib.rcParams.update(style)
+    gc.freeze()  # the collector need not look through the imported modules again
     while True:
         with warnings.catch_warnings(record=True, action="always", category=SimlabWarning) as caught:
-            files = drawn_files(pickle.load(asked))
+            files = drawn_files(pickle.load(asked), latin)
         _send(answers, (files, [str(one.message) for one in caught if one.category is SimlabWarning]))
 
 
 class Easel:
     """Takes figures with `add`, and gives their files with `finished`. Get one from `easel`."""
 
-    def __init__(self) -> None:
+    def __init__(self, latin: Path | None = None) -> None:
+        self._latin = latin
         self._figures: list[Planned] = []
         self._waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # places in `_figures`; None ends a helper
         self._answers: queue.SimpleQueue[tuple[int, tuple[Files, list[str]] | None]] = queue.SimpleQueue()
@@ -70,7 +76,7 @@ class Easel:
             with asked, answers:
                 _send(asked, sys.path)
                 pickle.load(answers)
-                _send(asked, style)
+                _send(asked, (style, self._latin))
                 while (place := self._waiting.get()) is not None:
                     _send(asked, self._figures[place])
                     self._answers.put((place, pickle.load(answers)))
@@ -91,7 +97,7 @@ class Easel:
                     place = self._waiting.get_nowait()
             if place is None:
                 place, answer = self._answers.get()
-            files, caveats = answer or (drawn_files(self._figures[place]), [])
+            files, caveats = answer or (drawn_files(self._figures[place], self._latin), [])
             for caveat in caveats:
                 warn(caveat)
             yield place, files
@@ -109,7 +115,7 @@ class Easel:
 def easel() -> Iterator[Easel]:
     """The helpers start at once, so that they are ready by the time that the first figure is planned."""
     can_start = bool(sys.executable) and not getattr(sys, "frozen", False)  # a frozen program would start itself
-    with contextlib.closing(Easel()) as own:
+    with latin_font() as latin, contextlib.closing(Easel(latin)) as own:
         with contextlib.suppress(OSError):
             for _ in range(min(core_count() - 1, _MOST_HELPERS) * can_start):
                 own.start_helper()

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib import rc_context
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
 from simlab.files import atomic
-from simlab.plots.layout import fit, without_ligatures
+from simlab.plots.fonts import set_in
+from simlab.plots.layout import fit
 from simlab.plots.style import ONE_COLUMN, TWO_COLUMNS, as_bytes, drawing
 from simlab.sweeps.results import write_csv
 
@@ -41,13 +43,14 @@ def _png(figure: Figure) -> bytes:
     return content.getvalue()
 
 
-def drawn_files(planned: Planned) -> dict[str, bytes]:
-    """A PDF at each width and a PNG, by what follows the figure's name in the file's."""
+def drawn_files(planned: Planned, latin: Path | None = None) -> dict[str, bytes]:
+    """A PDF at each width and a PNG, by what follows the figure's name in the file's. `latin` is a `latin_font`."""
     files = {}
-    with drawing():
+    with drawing(), rc_context({"text.hinting": "no_hinting"}):  # it is slow, and does not show at this resolution
         figure = Figure(dpi=_PAGE_DPI)
         planned.draw(planned.data, ax=(ax := figure.add_subplot()))
-        without_ligatures(ax)
+        if latin:
+            set_in(ax, latin)
         for ending, (width, height) in (("-1col.pdf", ONE_COLUMN), ("-2col.pdf", TWO_COLUMNS)):
             fit(ax, (width, planned.height or height))
             files[ending] = as_bytes(figure, "pdf")

@@ -224,12 +224,11 @@ def plan_figures(
     yield from _parameter_figures(comparison)
 
 
-def case_figures(case: Case, cases: Sequence[Case], job: Job | None = None) -> list[Planned]:
-    """The figures of one of the report's cases, those that lead first."""
+def case_figures(case: Case, cases: Sequence[Case]) -> Iterator[Planned]:
+    """The figures of one of the report's cases."""
     comparison, others = case.comparison, [other.comparison for other in cases if other is not case]
-    job = job or diagnostics.job_of(comparison)
-    found = [*plan_figures(comparison, job, case.show_request, case.show_policy, others), *_load_figures(case)]
-    return sorted(found, key=lambda planned: not planned.lead)
+    yield from plan_figures(comparison, diagnostics.job_of(comparison), case.show_request, case.show_policy, others)
+    yield from _load_figures(case)
 
 
 def overview_figures(cases: Sequence[Case]) -> Iterator[Planned]:
