@@ -30,7 +30,8 @@ _MOST_BATCH_SIZES = 4  # beside 1 and the report's own
 _UNMEASURED_BATCH_SIZES = (8, 32)  # for profiles that have timed none
 _MOST_SETTINGS = 4000
 _SHORTLIST = 48  # the settings for one group at another batch size than the report's
-# Work is counted in tokens replayed. The groups together may take this much, and so may the further batch sizes.
+# Work is counted in tokens replayed. The groups together may take this much, and so may the further batch sizes,
+# even if every setting has to be replayed again for each of them.
 _WORK = 800_000_000
 _CALL_WORK = 100_000  # what one replay costs, however short the trace
 _BATCH_WORK = 3  # times that of one request at a time: the rounds are counted first, and then priced

@@ -2,7 +2,7 @@
 
 The explorer offers many profiles, groups and batch sizes. Most settings run the same rounds under all of them, so they
 are replayed once, and priced from these counts. `Batched.times` gives each request's time; the sum over the requests
-has a closed form, which `_expected_counts` is.
+has a closed form, which is in `_expected_counts`.
 """
 
 from collections import defaultdict

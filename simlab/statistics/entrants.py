@@ -1,8 +1,10 @@
 """Which settings enter a comparison, and their scores on each request."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
+from simlab import compiling
 from simlab.errors import SimlabError, Unanswerable, suggest
 from simlab.hardware.profile import Profile
 from simlab.options import Options
@@ -21,6 +23,8 @@ from simlab.traces import Trace
 # In simlab 0.1.0 the usual grids left the caps alone, and a bare name stood for one setting.
 # Its manifests ask for that.
 Grids = Literal["usual", "0.1.0"]
+
+_LARGE = 1_000_000  # settings times tokens
 
 
 class Entrants(NamedTuple):
@@ -67,6 +71,12 @@ def setting_named(name: str, entered: Collection[Setting], trace: Trace, options
     return found
 
 
+def compiling_if_large(settings: int, tokens: int) -> AbstractContextManager[None]:
+    """For the steps that follow a comparison. Each alone is too short to be compiled, so every later run would
+    interpret it again. A large comparison has had to compile much more, and keeps their machine code too."""
+    return compiling.always(settings * tokens > _LARGE)
+
+
 def score_entrants(trace: Trace, entered: Entrants, profile: Profile, options: Options) -> list[Scores]:
     """Those of the settings; then those of the oracle, if the trace allows it."""
     settings = entered.settings
@@ -80,5 +90,6 @@ def score_entrants(trace: Trace, entered: Entrants, profile: Profile, options: O
             return [scores]
         chains = [role_of(policy) != "tree" for policy in settings]
         oracle = Oracle(max=max(1, int(scores.sums[chains, :, AT["longest_drafted"]].max())))
-        bound = score_trace(trace, [oracle], [profile], options, pool, by_request=True, skip=True)
+        with compiling_if_large(len(settings), int(scores.sums[0, 0, AT["tokens"]])):
+            bound = score_trace(trace, [oracle], [profile], options, pool, by_request=True, skip=True)
     return [scores, bound]
