@@ -1,6 +1,9 @@
 """The report's figures: what they say is true, and at print size all of it can be read."""
 
+import io
 import itertools
+import re
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -8,28 +11,24 @@ import pytest
 from conftest import A6000, LIVE
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
 from reference import random_requests
+from report_cases import cases_of
 
 import simlab
 from simlab import plots
+from simlab.plots.fonts import families, latin_font
 from simlab.plots.layout import fit
 from simlab.plots.style import ONE_COLUMN, drawing, literal
 from simlab.reporting import diagnostics
-from simlab.reporting.cases import run_cases
 from simlab.reporting.diagnostics.easy_tokens import rate_interval
-from simlab.reporting.experiment import make_experiment
+from simlab.reporting.figure_files import Planned, drawn_files
 from simlab.reporting.figures import case_figures, overview_figures, plan_figures
 from simlab.statistics.resampling import Resampler
-
-pytestmark = pytest.mark.filterwarnings("ignore::simlab.SimlabWarning")
 
 HEAD = "smollm2-135m-eagle3"
 ODD = r"_a $\nomacro{x$ name that goes on and on and on and on, 100% & more"
 GRID = "confidence:threshold=0.2/0.5/0.8,max=4/8"
-
-
-def cases_of(**fields):
-    return run_cases(make_experiment(fields, "test"))[0]
 
 
 def by_name(figures):
@@ -156,7 +155,7 @@ def test_a_requests_rates_are_drawn_as_failfast_draws_them():
 
 def test_drafters_stand_side_by_side_and_each_request_has_its_win():
     traces = [{"path": "gpt2-roberta"}, {"path": "gpt2-distilgpt2"}, {"path": HEAD, "policies": "tree", "label": ODD}]
-    cases = cases_of(traces=traces, hardware=A6000, policies=GRID)
+    cases = cases_of(*traces, hardware=A6000, policies=GRID)
     (overview,) = overview_figures(cases)
     assert overview.data["role"].tolist() == ["static", "dynamic"] * 2 + ["static", "tree"]
     assert overview.data["speedup"].iloc[-1] == cases[2].comparison.methods.set_index("family")["speedup"]["tree"]
@@ -173,7 +172,7 @@ def test_drafters_stand_side_by_side_and_each_request_has_its_win():
 
 def test_load_curves_are_drawn_where_they_are_asked_for():
     profile = "a100-vllm-llama3.1-8b-eagle3"
-    (case,) = cases_of(traces=HEAD, hardware=profile, policies=GRID, concurrency=[1, 16], show_request="editing-2")
+    (case,) = cases_of(HEAD, hardware=profile, policies=GRID, concurrency=[1, 16], show_request="editing-2")
     figures = [planned for planned in case_figures(case, [case]) if planned.lead]
     names = ["methods", "speedup-by-length", "acceptance-along-request", "latency-by-concurrency"]
     assert [planned.name for planned in figures] == [*names, "speedup-by-concurrency"]
@@ -195,7 +194,7 @@ def test_one_request_with_long_and_odd_names_fits_a_column():
     header, requests = random_requests(0, count=1)
     trace = simlab.Trace.from_requests(header, [requests[0] | {"id": ODD}], "t")
     policies = [AVeryLongNameOfAPolicyThatGoesOnAndOn(a_rather_long_name_of_a_parameter=x) for x in (0.2, 0.6)]
-    (case,) = cases_of(traces=[trace], hardware=A6000, policies=policies, compiled=False)
+    (case,) = cases_of(trace, hardware=A6000, policies=policies, compiled=False)
     for planned in case_figures(case, [case]):
         check_readable(planned)
         assert "95%" not in planned.caption
@@ -221,3 +220,34 @@ def test_a_parameters_text_is_never_mathematics():
     ax = plots.by_parameter(table, "static", "k", Figure().add_subplot())
     FigureCanvasAgg(ax.figure).draw()
     assert {text.get_text() for text in ax.get_xticklabels()} == {literal(ODD), r"\$x^\$"}
+
+
+def with_id(name, tokens=2):
+    data = pd.DataFrame({"id": name, "position": range(tokens), "easy": 1, "rate": 0.5})
+    return Planned("along", "", data, plots.along_request)
+
+
+def test_text_that_no_font_has_is_warned_of_and_cjk_uses_an_installed_font():
+    with pytest.warns(simlab.SimlabWarning, match="No installed font"):
+        drawn_files(with_id("\U00013000"))
+    if len(families()) == 2:
+        pytest.skip("no CJK font is installed")
+    with warnings.catch_warnings(action="error", category=simlab.SimlabWarning), latin_font() as latin:
+        pdf = drawn_files(with_id("漢字"), latin)["-1col.pdf"]
+    fonts = set(re.findall(rb"/BaseFont /\w+\+(\S+)", pdf))
+    assert len(fonts) == 2 and not any(b"LastResort" in name for name in fonts)
+
+
+def test_the_latin_font_sets_a_figure_as_the_whole_font_does():
+    with latin_font() as latin:
+        files = [drawn_files(with_id("AVATAR, To 1/2"), font) for font in (None, latin)]
+    whole, small = (np.asarray(Image.open(io.BytesIO(own[".png"])).convert("L"), float) for own in files)
+    assert np.abs(whole - small).mean() < 0.01
+
+
+def test_only_the_start_of_a_long_output_is_drawn():
+    (case,) = cases_of(simlab.synthetic_trace(0.6, requests=1, tokens=5000), hardware=A6000, policies="static")
+    planned = by_name(case_figures(case, [case]))["acceptance-along-request"]
+    assert (
+        len(planned.data) == 5000 and 1000 <= drawn(planned).get_xlim()[1] < 1100 and "first 1,000" in planned.caption
+    )

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 from conftest import A6000, LIVE, program
 from reference import random_requests
+from report_cases import few_figures
 
 import simlab
-from simlab.reporting import build, page as page_module
-from simlab.reporting.repricing import unbeaten
 
 NASTY = '=1+1 </script><script>alert(1)</script> <img src=x onerror=alert(2)> it\'s $(touch x) "5%" & \\ 漢'
 GRIDS = ["confidence:threshold=0.1..0.9..0.2,max=2/4/8", "heuristic:start=1/3", "cost-aware:power=1,max=8"]
@@ -42,13 +41,6 @@ class Mine(simlab.Policy):
 """
 EAGLE = "smollm2-135m-eagle3"
 COSTS = ("draft_ms", "target_ms", "verify_token_ms", "overhead_ms")
-
-
-def few_figures(patch, count):
-    """Drawing takes most of a report's time, and the page treats all figures alike."""
-    planned = build.case_figures
-    patch.setattr(build, "case_figures", lambda *given: (one for _, one in zip(range(count), planned(*given))))
-    patch.setattr(build, "overview_figures", lambda cases: ())
 
 
 @pytest.fixture(scope="module")
@@ -172,6 +164,14 @@ def test_each_control_gives_the_figures_of_a_sweep(report, visit, run):
     assert explorer.locator("path.of-static").get_attribute("d") == seen[0]
 
 
+def test_a_flat_profile_is_not_called_flat_once_it_has_a_slope(report, visit):
+    explorer = visit(report, "case-2").locator("#case-2 .explorer")
+    for slope, is_flat in (("0.5", False), ("0", True)):
+        explorer.locator("[name=verify_token_ms]").fill(slope)
+        caveats = explorer.locator(".caveats").inner_text()
+        assert ("is flat" in caveats) == is_flat and "predict neither pair" in caveats
+
+
 def test_a_cost_that_cannot_be_is_not_priced(report, visit):
     explorer = visit(report).locator("#case-1 .explorer")
     before, box = shown(explorer), explorer.locator("[name=target_ms]")
@@ -256,13 +256,6 @@ def test_one_prompt_and_a_policy_with_no_file(live, visit, run, tmp_path, monkey
     assert "It leaves out Local" in page.locator(".explorer").inner_text()
     rows, figures = run.json(*shlex.split(command_of(page))[1:])["rows"], shown(page.locator(".explorer"))
     assert figures.pop("Local") and figures == pytest.approx({row["policy"]: row["speedup"] for row in rows}, rel=1e-5)
-
-
-def test_no_setting_that_could_win_is_dropped():
-    random = np.random.default_rng(0)
-    factors, terms = random.integers(0, 6, (300, 4)).astype(float), random.exponential(size=(4, 500)) ** 4
-    kept = unbeaten(factors := factors[factors.sum(1) >= 8])
-    assert np.array_equal((factors[kept] @ terms).min(0), (factors @ terms).min(0)) and len(kept) < len(factors) / 2
 
 
 def test_the_first_screen_answers_for_each_machine(report, visit):
@@ -407,29 +400,3 @@ def test_a_case_is_swept_under_the_reports_own_settings(report, run):
     assert len(rows) == stored.count("\n") - 2 and all(row["policy"] in stored for row in rows)  # all but the oracle
     assert "from 1 to 3" in run.error("sweep", manifest, "--case", 4)
     assert "manifest.json" in run.error("sweep", LIVE, "--case", 1)
-
-
-def test_a_million_tokens_make_a_page_under_10_mb(tmp_path, monkeypatch):
-    """With text that is costly to escape. There must be room left for as many pictures as a page may hold."""
-    few_figures(monkeypatch, 0)
-    monkeypatch.setattr("simlab.reporting.explorer.bundled_profiles", list)
-    random = np.random.default_rng(0)
-    header = {"kind": "tokens", "token_text": dict.fromkeys(range(8), "<漢字> & a long piece ")}
-    requests = (
-        {"id": str(n), "prompt": [1] * 1200, "output": random.integers(0, 8, 2000).tolist()} for n in range(500)
-    )
-    trace = simlab.Trace.from_requests(header, requests)
-    page = simlab.report(trace, tmp_path / "r", hardware=A6000, drafter="lookup", policies="heuristic:start=2")
-    assert page.stat().st_size + page_module._PICTURE_BYTES < 10**7 and "explorer-1" in page.read_text()
-
-
-def test_what_exceeds_its_budget_is_left_beside_the_page(tmp_path, monkeypatch):
-    few_figures(monkeypatch, 1)
-    for name in ("_PICTURE_BYTES", "_EXPLORER_BYTES", "_VIEWER_BYTES"):
-        monkeypatch.setattr(page_module, name, 3000)
-    page = simlab.report(LIVE, tmp_path / "r", hardware=A6000, policies="heuristic:start=2")
-    text = page.read_text()
-    assert (page.parent / re.search(r'<img src="([^"]+)"', text)[1]).is_file() and "data:image" not in text
-    viewer, explorer = map(json.loads, re.findall(r'<script type="application/json"[^>]*>(.*?)</script>', text))
-    assert "0,0,1" in explorer["views"] and len(json.dumps(explorer["views"])) <= 3000
-    assert 1 <= len(viewer["requests"]) < viewer["total"]

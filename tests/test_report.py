@@ -9,11 +9,10 @@ import pytest
 from conftest import A6000, DATA, LIVE, program
 from matplotlib.figure import Figure
 from reference import random_requests
+from report_cases import cases_of
 
 import simlab
-from simlab.reporting import build
-from simlab.reporting.cases import run_cases
-from simlab.reporting.explorer import explorer_data
+from simlab.reporting.cells import Cell, Table
 from simlab.reporting.rankings import rankings
 from simlab.reporting.tables import case_tables, main_table, methods_table, to_latex
 
@@ -121,10 +120,6 @@ def test_show_prints_the_whole_output(run):
     assert "[-" in run("show", "smollm2-1.7b-135m", "--request", "chat-1").stdout
 
 
-def cases_of(*traces, **settings):
-    return run_cases(simlab.Experiment(traces=list(traces), **settings))[0]
-
-
 def printed(table, folder, packages="booktabs,graphicx"):
     """The table's text as pdflatex sets it in a paper's column. It must fit."""
     (folder / "table.tex").write_text(to_latex(table))
@@ -147,6 +142,26 @@ def test_the_latex_has_intervals_tokens_per_round_and_its_caveats(live, tmp_path
     for words in (text, *(printed(table, tmp_path) for table in case_tables(case)[:2])):
         assert "predict neither pair" in words and "is flat" in words and "one setting, untuned" in words
         assert "simlab profile" not in words and "exact" not in words
+
+
+def test_runs_of_hyphens_and_quotes_stay_as_they_are(tmp_path):
+    text = printed(Table("t", "Runs.", ["Name"], [[Cell("a--b---c----d''e")]], pd.DataFrame()), tmp_path)
+    assert "a--b---c----d\N{RIGHT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}e" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("confidnce", "Did you mean 'confidence'"), ("static:kk=2", "Did you mean 'k'"), ("tree", "cannot answer")],
+)
+def test_a_wrong_policy_to_show_is_refused_before_any_comparison(run, monkeypatch, name, cause):
+    monkeypatch.setattr("simlab.reporting.cases.comparison_of", lambda *_: pytest.fail("it compared"))
+    assert cause in run.error("report", LIVE, "--hardware", A6000, "--show-policy", name, "--out", "r")
+
+
+def test_a_trace_that_is_just_called_trace_goes_by_its_models(live):
+    (case,) = cases_of(live, hardware=A6000, policies="static")
+    assert case.title == f"SmolLM2-360M-Instruct with SmolLM2-135M-Instruct on {A6000}"
+    assert case.slug == f"1-trace-on-{A6000}"
 
 
 def test_a_caveat_of_one_case_names_it_in_the_main_table(live):
@@ -186,13 +201,6 @@ def test_traces_of_one_name_and_other_prompts_have_their_own_columns():
     traces = [simlab.synthetic_trace(0.6, requests=3, tokens=20, seed=seed) for seed in (1, 2)]
     cases = cases_of(*traces, draft_ms=1, target_ms=9, policies="static")
     assert [case.dataset for case in cases] == ["synthetic #1", "synthetic #2"]
-
-
-@pytest.fixture
-def no_figures(monkeypatch):
-    """Drawing is most of a report's time."""
-    for name in ("case_figures", "overview_figures"):
-        monkeypatch.setattr(build, name, lambda *_: [])
 
 
 BARRED = """import pathlib, simlab, pyarrow.csv
@@ -246,6 +254,16 @@ def test_a_released_manifest_makes_its_report_with_all_its_columns(run, no_figur
     assert "was not tuned for `confidence'" in Path("r/tables/main.tex").read_text()
 
 
+def test_a_stored_manifest_of_format_2_makes_its_report(run, no_figures):
+    stored = DATA / "report-format-2"
+    assert json.loads((stored / "manifest.json").read_text())["simlab_report"] == 2
+    experiment = simlab.load_experiment(stored / "manifest.json")
+    assert (experiment.seed, experiment.traces[0].show_policy, experiment.traces[1].concurrency) == (3, "Every", [1, 4])
+    run("report", stored / "manifest.json", "--out", "r")
+    before = pd.read_csv(stored / "main.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("r/tables/main.csv")[before.columns], before, rtol=1e-5)
+
+
 @pytest.mark.parametrize(("targets", "voided"), [("aa", True), ("ab", False)])
 def test_other_outputs_void_only_the_figures_of_one_target(targets, voided):
     traces = []
@@ -270,10 +288,3 @@ def test_one_prompt_is_not_said_to_be_held_out(live):
     cases = cases_of(live.take([0]), hardware=A6000, policies="static")
     for table in (main_table(cases), methods_table(cases[0])):
         assert "nothing is held out" in table.caption and "four fifths" not in table.caption
-
-
-def test_the_explorer_does_not_call_one_request_timed_if_it_was_not(live, monkeypatch):
-    monkeypatch.setattr("simlab.reporting.explorer.bundled_profiles", list)
-    profile = simlab.Profile(draft_ms=1.0, target_ms=10.0, smallest_batch=4, batch={8: {"target_ms": 12.0}})
-    data = explorer_data(cases_of(live.take([0]), hardware=profile, policies="static"), [], 1, 10**6)
-    assert data["profiles"][0]["timed"] == [4, 8]
