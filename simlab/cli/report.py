@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 import simlab
 from simlab.cli import options as o
@@ -29,25 +28,29 @@ _MEASURED = {
     "policies",
     multiple=True,
     metavar="GRID",
-    help="Repeatable. A built-in policy named with no values gets its usual grid. By default, all that apply.",
+    help="A policy to compare; repeat it for more. A built-in name with no values gets its usual grid. "
+    "By default, all that apply are compared.",
 )
 @click.option("--with-usual", is_flag=True, help="Compare your --policy with all the usual ones.")
 @click.option("--show-request", metavar="ID", help="The request to draw round by round.")
 @click.option("--show-policy", metavar="SPEC", help="The policy to draw it under; a method's name gives its best.")
-@click.option("--concurrency", multiple=True, callback=o.numbers(int), help="Draw load curves, as in 1/4/16.")
-@click.option("--rate", multiple=True, callback=o.numbers(float), help="Likewise, in requests a second.")
+@click.option(
+    "--concurrency",
+    multiple=True,
+    callback=o.numbers(int),
+    help="Draw load curves for these numbers of requests in flight, as in 1/4/16.",
+)
+@click.option("--rate", multiple=True, callback=o.numbers(float), help="Draw load curves for these requests a second.")
 @click.option("--title", help="The heading of the page.")
 @o.group(o.profiles, o.drafter, o.schedule, o.batch_size, o.pricing)
-@click.pass_context
-def report(ctx: click.Context, sources: tuple[str, ...], out: str, **settings: Any) -> None:
+def report(sources: tuple[str, ...], out: str, **settings: Any) -> None:
     """Write a results section: a page, figures, tables and data.
 
     \b
     Example:
       simlab report smollm2-1.7b-135m-gguf --hardware cpu-llamacpp-native-smollm2-1.7b --out report
     """
-    given = {key: value for key, value in settings.items() if ctx.get_parameter_source(key) != ParameterSource.DEFAULT}
-    say(f"Wrote {simlab.report(sources, out, progress=True, **given)}.")
+    say(f"Wrote {simlab.report(sources, out, progress=True, **o.given(settings))}.")
 
 
 @click.command()

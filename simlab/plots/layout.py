@@ -32,8 +32,8 @@ def _with_name(axis: Axis, ax: Axes, renderer: RendererAgg) -> Bbox:
     box = Bbox.union([ax.bbox, axis.get_tightbbox(renderer) or ax.bbox])
     label.set_visible(True)
     gap = ((ax.bbox.y0 - box.y0) if is_x else (ax.bbox.x0 - box.x0)) / dpi + axis.labelpad / 72
-    place, shift = ((0.5, 0), (0, -gap)) if is_x else ((0, 0.5), (-gap, 0))
-    axis.set_label_coords(*place, ax.transAxes + ScaledTranslation(*shift, ax.figure.dpi_scale_trans))
+    shift = ScaledTranslation(0 if is_x else -gap, -gap if is_x else 0, ax.figure.dpi_scale_trans)
+    axis.set_label_coords(0.5 * is_x, 0.5 * (not is_x), ax.transAxes + shift)
     if not label.get_text():
         return box
     name = label.get_window_extent(renderer)

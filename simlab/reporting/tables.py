@@ -13,9 +13,6 @@ from simlab.sweeps.caveats import bears_on_figures
 from simlab.sweeps.results import swept_parameters
 
 MARKS = {"exact": "", "bounded": "\N{DAGGER}", "estimated": "\N{DOUBLE DAGGER}"}
-KEY = (
-    "Unmarked figures are exact; \N{DAGGER} bounded; \N{DOUBLE DAGGER} estimated. The oracle is a bound, not a policy."
-)
 _BEATS, _TIES, _EDGE = "*", "\N{ALMOST EQUAL TO}", "\N{SECTION SIGN}"
 _MEANINGS = {
     _TIES: "The fastest method, and those within noise of it.",
