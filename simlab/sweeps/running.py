@@ -137,6 +137,8 @@ def _score_pass(
                     size = result.request_ms.shape[-1]
                     scores.request_ms[task.rows, :, filled[row] : filled[row] + size] = result.request_ms
                     filled[row] += size
+        if pool_of.meanwhile:  # not before the first result: until then a worker is importing numba, and needs Python
+            pool_of.meanwhile()
 
     # Results are added in the order of the row groups, so that they do not depend on the workers.
     flying: deque[tuple[list[Task], Any]] = deque()
@@ -149,7 +151,7 @@ def _score_pass(
             for interpreted, unit in units:
                 arguments = (job, stretch, indices[0], unit, by_request, skip, pool_of.ended)
                 flying.append((unit, pool_of.start(interpreted, score_unit, *arguments)))
-                if len(flying) > 2 * pool_of.threads:
+                if len(flying) > 4 * pool_of.threads:
                     gather(*flying.popleft())
             advance(1)
         while flying:

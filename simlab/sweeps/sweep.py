@@ -1,11 +1,13 @@
 """Many policies, on several traces, under several profiles."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
-
-import pandas as pd
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from simlab.drafters import Drafter
 from simlab.drafters.specs import drafter_grid
@@ -24,6 +26,9 @@ from simlab.sweeps.running import score_trace
 from simlab.sweeps.workers import workers
 from simlab.traces import Trace, TraceLike, load_trace
 from simlab.traces.subsets import in_group
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Traces = TraceLike | Iterable[TraceLike]
 
@@ -137,7 +142,8 @@ def sweep(
     profiles = [what_if(profile, verify_token_ms, overhead_ms) for profile in profiles]
     named = {name: as_met(in_group(trace, group), cases[0]) for name, trace in named.items()}
     parts, notes, skip = [], [], skip_unanswerable or settings is None
-    with workers(scheduler) as pool:
+    # Importing pandas takes a good part of a sweep's time, so it is done while the workers replay.
+    with workers(scheduler, meanwhile=partial(import_module, "pandas")) as pool:
         for name, trace in named.items():
             for case in cases:
                 chosen = settings or default_policies(trace, case)
@@ -159,6 +165,8 @@ def sweep(
                     parts[-1] = parts[-1].join(beside, on=keys)
     if not parts:
         raise Unanswerable(next(note for note in notes if note.startswith("Left out: ")).removeprefix("Left out: "))
+    import pandas as pd
+
     table = pd.concat(parts, ignore_index=True) if len(parts) > 1 else parts[0]
     if len(named) > 1 or len(choices) > 1:
         notes += compare_drafters(table, named, drafters)
@@ -177,6 +185,8 @@ def best(table: pd.DataFrame, by: str = "role") -> pd.DataFrame:
 def break_even(table: pd.DataFrame) -> pd.DataFrame:
     """For each trace, profile and drafter, `stops_paying_at`: the least batch size of the sweep from which on no
     setting beats plain decoding. It is NaN where speculation still pays at the largest."""
+    import pandas as pd
+
     fastest = table[table["role"] != "bound"].groupby(CASE)["speedup"].max()
     rows = []
     for (trace, hardware, drafter), speedups in fastest.groupby(level=["trace", "hardware", "drafter"]):

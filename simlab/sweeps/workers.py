@@ -20,6 +20,7 @@ class Workers(NamedTuple):
     submit: Callable[..., Any]
     threads: int
     ended: threading.Event | None  # tells this machine's threads to give up, as on Ctrl-C; None on a cluster
+    meanwhile: Callable[[], Any] | None = None  # work of the caller's own, to do while it waits; it may be called again
 
     def start(self, interpreted: bool, function: Callable[..., Any], *arguments: Any) -> Any:
         """A future of the function's result.
@@ -73,13 +74,13 @@ def core_count() -> int:
 
 
 @contextlib.contextmanager
-def workers(scheduler: str | None = None) -> Iterator[Workers]:
+def workers(scheduler: str | None = None, meanwhile: Callable[[], Any] | None = None) -> Iterator[Workers]:
     """Threads on this machine, which the compiled loops keep busy, or the workers of a Dask scheduler."""
     if scheduler is None:
         count = core_count()
         executor, ended = ThreadPoolExecutor(count), threading.Event()
         try:
-            yield Workers(executor.submit, count, ended)
+            yield Workers(executor.submit, count, ended, meanwhile)
         finally:
             ended.set()
             executor.shutdown(wait=False, cancel_futures=True)
@@ -95,6 +96,6 @@ def workers(scheduler: str | None = None) -> Iterator[Workers]:
     with client:
         try:
             client.wait_for_workers(1, timeout=120)
-            yield Workers(partial(_send, client), sum(client.nthreads().values()), None)
+            yield Workers(partial(_send, client), sum(client.nthreads().values()), None, meanwhile)
         except (distributed.KilledWorker, distributed.CancelledError, TimeoutError) as error:
             raise SimlabError(f"The cluster at {scheduler} has no worker that can finish the sweep: {error}") from None
