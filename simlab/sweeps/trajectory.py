@@ -7,9 +7,10 @@ from simlab.errors import checks_options
 from simlab.hardware.loading import optional_profile
 from simlab.hardware.profile import Profile, ProfileLike
 from simlab.options import Options
-from simlab.policies import Setting, Tree
+from simlab.policies import Setting
 from simlab.policies.specs import PolicyLike, parse_policy
 from simlab.policies.traits import observed
+from simlab.policies.tree import tree_shape
 from simlab.replaying.rounds import ACCEPTED, DRAFTED, START
 from simlab.sweeps.folds import in_folds
 from simlab.sweeps.job import Decoding, Job, as_met, check_costs
@@ -48,7 +49,7 @@ def row_group_spans(
         return UNKNOWN if token is None else names.get(token, f"[{token}]")
 
     def rejected(draft: Tokens, accepted: int, drafted: int) -> list[str]:
-        if isinstance(policy, Tree):  # its other nodes spell no one text
+        if tree_shape(policy):  # its other nodes spell no one text
             return [""] * (drafted - accepted)
         return [text(draft[index] if draft else None) for index in range(accepted, drafted)]
 
