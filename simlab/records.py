@@ -21,6 +21,7 @@ Record = tuple[str, dict[str, Any]]  # where it stands, and its fields
 OnDamage = Callable[[SimlabError], None]
 
 _FENCE = re.compile(r"```\w*")  # round a file that was copied from a chat or a README
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,\s])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")  # 1,200.5, 1.200,5 or 1 200,5
 _TITLE_LINES = 50  # how far down a header is looked for
 
 
@@ -228,6 +229,8 @@ def number(value: Any, name: str, where: str) -> float:
     text = str(value).strip()
     if "," in text and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise SimlabError(f"{where}: {name} is '{text}', where the comma could mark decimals or thousands. Drop it.")
+    if "," in text and (grouped := _GROUPED.fullmatch(text)):
+        text = text.replace(grouped[1], "")
     try:
         result = float(text.replace(",", "."))
     except ValueError:

@@ -1,10 +1,22 @@
 """Damaged input gets a result or a message, never a crash."""
 
 import contextlib
+import json
 import random
+import re
 
 import pytest
-from fuzzing import CALIBRATION, as_parquet, damaged, gguf_header, groups, read_gguf
+from fuzzing import (
+    CALIBRATION,
+    MIXTURE,
+    as_parquet,
+    damaged,
+    gguf_header,
+    groups,
+    read_config,
+    read_gguf,
+    read_imported,
+)
 
 import simlab
 from simlab.policies.specs import parse_grid
@@ -37,6 +49,17 @@ def read_spec(path):
 def test_what_fuzzing_has_found(write, read, content):
     with pytest.raises(simlab.SimlabError):
         read(write("input.json", content))
+
+
+def test_a_config_with_its_numbers_as_text(write):
+    as_text = re.sub(r"(?<=[ \[])(\d+)", r'"\1"', json.dumps(MIXTURE))
+    found = read_config(write("a/config.json", f"```json\n{as_text}\n```"))
+    assert found.verify_ms == read_config(write("b/config.json", json.dumps(MIXTURE))).verify_ms
+
+
+def test_a_prompts_number_may_have_a_point(write):
+    rows = [CALIBRATION[0], CALIBRATION[1] | {"prompt_idx": 0.0}]
+    assert [facts["requests"] for facts in read_imported(write("log.jsonl", rows))] == [1]
 
 
 def test_a_damaged_parquet_footer_never_brings_the_process_down(write):

@@ -106,6 +106,8 @@ def test_recommend_gives_sglang_its_tiers_and_says_when_not_to_speculate(live):
         "arrived_at,num_prefill_tokens\n0,5\n0.25,5\n2.5,5\n",
         "TIMESTAMP,ContextTokens\n2023-11-16 18:15:59.0000000,3\n2023-11-16 18:15:59.2500000,3\n2023-11-16 18:16:01.5,3\n",
         "2026-05-01T12:00:00Z\n2026-05-01T14:00:00.25+02:00\n2026-05-01T12:00:02.5Z\n",
+        "2026/05/01 12:00:00\n2026/05/01 12:00:00.25\n2026/05/01 12:00:02.5\n",
+        "id;arrival_ms\na;1.000,0\nb;1,250.0\nc;3\xa0500,0\n",
         '{"arrival_s": 1}\n{"arrival_s": 1.25}\n{"arrival_s": 3.5}\n',
     ],
 )

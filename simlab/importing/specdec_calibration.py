@@ -62,11 +62,8 @@ def _confidences(fields: dict[str, Any], where: str) -> array:
 def _rows(path: Path, on_damage: OnDamage) -> Iterator[tuple[str, dict[str, Any], _Key]]:
     for where, fields in any_records(path, ["round_idx"], on_damage):
         fields = fields if "round_idx" in fields else {field_name(key): value for key, value in fields.items()}
-        yield (
-            where,
-            fields,
-            tuple("" if fields.get(name) is None else str(fields[name]).strip() for name in _REQUEST_KEY),
-        )
+        *names, prompt, turn = ["" if fields.get(name) is None else str(fields[name]).strip() for name in _REQUEST_KEY]
+        yield where, fields, (*names, prompt.removesuffix(".0"), turn.removesuffix(".0"))  # pandas may write 3 as 3.0
 
 
 def _round(fields: dict[str, Any], confidences: array, where: str) -> tuple[int, int, array]:

@@ -46,7 +46,7 @@ def _cells(path: PathLike) -> Iterator[tuple[str, str, Any]]:
 
 def _date_seconds(value: Any, where: str) -> float:
     try:
-        moment = datetime.fromisoformat(str(value).strip())
+        moment = datetime.fromisoformat(str(value).strip().replace("/", "-", 2))
     except ValueError:
         raise SimlabError(f"{where}: {value!r:.40} is not written as 2026-05-01 12:00:00.25, the year first.") from None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from simlab.errors import SimlabError
-from simlab.files import PathLike, read_text
-from simlab.records import count, parse_json
+from simlab.files import PathLike
+from simlab.records import count, counts, json_document
 
 ConfigLike = PathLike | dict[str, Any]
 
@@ -29,6 +29,11 @@ class Config:
         if not isinstance(value, list | tuple | None):
             raise SimlabError(f"{self.where}: '{names[0]}' must be a list, but is {value!r:.40}.")
         return None if value is None else list(value)
+
+    def counts(self, *names: str) -> list[int] | None:
+        """A list of whole numbers, such as those of layers."""
+        values = self.listed(*names)
+        return None if values is None else counts(values, names[0], self.where)
 
     def for_this_layer(self, name: str) -> Any:
         """The value of a key that may be a list, with an entry for each layer."""
@@ -67,7 +72,7 @@ def read_config(config: ConfigLike | Config) -> Config:
     where = "The config"
     if not isinstance(config, dict):
         where = str(Path(config, "config.json") if Path(config).is_dir() else config)
-        config = parse_json(read_text(where), where)
+        config = json_document(where)
     if not isinstance(config, dict):
         raise SimlabError(f"{where} is no model's config.json.")
     text = Config(config, where).table("text_config")

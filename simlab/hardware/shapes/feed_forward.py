@@ -34,7 +34,7 @@ def _has_experts(config: Config) -> bool:
     index = config.layer
     if stated := config.for_this_layer("mlp_layer_types"):
         return stated != "dense"
-    if (places := config.listed("moe_layers")) is not None:
+    if (places := config.counts("moe_layers")) is not None:
         return index in places
     if isinstance(config.get("moe_layer_freq"), list):
         return bool(config.for_this_layer("moe_layer_freq"))
@@ -43,7 +43,7 @@ def _has_experts(config: Config) -> bool:
     first = config.size("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0)
     last = math.inf if config.get("moe_layer_end_index") in (None, -1) else config.size("moe_layer_end_index")
     step = config.size("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval", default=1)
-    return first <= index <= last and (index + 1) % step == 0 and index not in (config.listed("mlp_only_layers") or ())
+    return first <= index <= last and (index + 1) % step == 0 and index not in (config.counts("mlp_only_layers") or ())
 
 
 def _dense_width(config: Config) -> int:

@@ -20,11 +20,11 @@ def _full_layers(config: Config) -> tuple[Callable[[int], bool], str]:
     period = _USUAL_PERIODS.get(config.family, 0)
     if (numbers := config.table("linear_attn_config").get("full_attn_layers")) and isinstance(numbers, list):
         return lambda index: index + 1 in numbers, LINEAR
-    if config.family in ("bamba", "lfm2") and (places := config.listed("attn_layer_indices", "full_attn_idxs")):
+    if config.family in ("bamba", "lfm2") and (places := config.counts("attn_layer_indices", "full_attn_idxs")):
         return places.__contains__, LINEAR if config.family == "bamba" else "conv"
     if config.family in ("mamba", "mamba2", "falcon_mamba", "bamba"):
         return lambda index: False, LINEAR
-    if flags := config.listed("attn_type_list"):
+    if flags := config.counts("attn_type_list"):
         return lambda index: flags[index % len(flags)] == 1, LINEAR
     if every := config.size("attn_layer_period", default=0):
         return lambda index: index % every == config.size("attn_layer_offset", default=0), LINEAR
@@ -47,7 +47,7 @@ def layer_types(config: Config) -> list[str]:
     layers = config.size("num_hidden_layers", "n_layer", "n_layers", default=len(names) or None)
     if layers > _MAX_LAYERS:
         raise SimlabError(f"{config.where} has {layers} layers, and the limit is {_MAX_LAYERS}.")
-    if ratios := None if names else config.listed("compress_ratios"):
+    if ratios := None if names else config.counts("compress_ratios"):
         names = [_COMPRESSIONS.get(ratio, ratio) if isinstance(ratio, int) else ratio for ratio in ratios]
     if names:
         if len(names) < layers and config.family != "nemotron_h":
