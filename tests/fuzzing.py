@@ -236,7 +236,7 @@ def read_chats(path):
 def read_trace(path):
     trace = simlab.load_trace(path)
     simlab.trace_info(trace), list(trace.requests()), simlab.merge_traces([trace])
-    own = {"rounds": ["recorded"], "tokens": []}.get(trace.header.kind, ["static:k=2"])
+    own = {"rounds": ["recorded", "static:k=2"], "tokens": []}.get(trace.header.kind, ["static:k=2"])
     policies = own + [f"tree:{shape.spec},nodes=3" for shape in trace.header.trees[:1]]
     return [simlab.replay(trace, policy, compiled=False, **TIMES).summary for policy in policies] or trace
 

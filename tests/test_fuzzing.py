@@ -9,6 +9,8 @@ import pytest
 from fuzzing import (
     CALIBRATION,
     MIXTURE,
+    STORED,
+    TIMES,
     as_parquet,
     damaged,
     gguf_header,
@@ -17,6 +19,7 @@ from fuzzing import (
     read_gguf,
     read_imported,
 )
+from pyarrow import parquet
 
 import simlab
 from simlab.policies.specs import parse_grid
@@ -60,6 +63,22 @@ def test_a_config_with_its_numbers_as_text(write):
 def test_a_prompts_number_may_have_a_point(write):
     rows = [CALIBRATION[0], CALIBRATION[1] | {"prompt_idx": 0.0}]
     assert [facts["requests"] for facts in read_imported(write("log.jsonl", rows))] == [1]
+
+
+@pytest.mark.parametrize("extra", ["x", "[]", '{"rounds": 1}', '{"rounds": [{"drafted": 9, "accepted": 9}]}'])
+def test_a_native_trace_whose_other_keys_are_damaged(tmp_path, extra):
+    table = parquet.read_table(STORED / "vllm-rounds.parquet")
+    parquet.write_table(table.set_column(table.num_columns - 1, "extra", [[extra]]), tmp_path / "t.parquet")
+    with pytest.raises(simlab.SimlabError, match="row 1.*column 'extra'"):
+        simlab.replay(tmp_path / "t.parquet", "confidence", **TIMES)
+
+
+def test_a_headers_further_keys_of_the_wrong_type():
+    stored = simlab.load_trace(STORED / "vllm-rounds.parquet")
+    trace = simlab.Trace.from_requests(stored.header.fields() | {"longest_draft": "3?", "shard": 1}, stored.requests())
+    assert trace.header.get("longest_draft_note") == "3?" and simlab.replay(trace, "static:k=2", **TIMES).speedup > 1
+    with pytest.raises(simlab.SimlabError, match="'shard' needs"):
+        simlab.merge_traces([trace])
 
 
 def test_a_damaged_parquet_footer_never_brings_the_process_down(write):

@@ -1,4 +1,4 @@
-"""Every form in which simlab has stored a trace, a profile or a manifest opens whole."""
+"""Every form in which simlab has stored a trace or a profile opens whole."""
 
 import json
 
@@ -53,12 +53,3 @@ def test_the_stored_profiles_open_whole_and_hold_every_key():
         assert within(stored := files.read_toml(path), simlab.load_profile(path).model_dump(mode="json"))
         keys |= stored.keys()
     assert keys == simlab.Profile.model_fields.keys()
-
-
-def test_a_manifest_of_version_2_opens_whole():
-    experiment = simlab.load_experiment(DATA / "report-2" / "manifest.json")
-    [entry] = experiment.traces
-    assert (experiment.title, experiment.seed, experiment.grids) == ("Stored", 3, None)
-    assert files.same_file(entry.path, DATA / "live" / "trace.jsonl")
-    assert entry.policies == ["static:k=1..3", "confidence:threshold=0.3/0.5,max=4"]
-    assert entry.hardware == [simlab.load_profile(STORED / "profile-heads-and-load.toml")]

@@ -6,7 +6,6 @@ and hard stretches is fitted to the shown positions, and the rest are drawn from
 the DRAWS uses a fit to a resample of the data, so that their spread includes the fit's own error.
 """
 
-import json
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from simlab.errors import Unanswerable
 from simlab.replaying.replayer import Replayer, logged_rounds
 from simlab.replaying.rounds import ACCEPTED, DRAFTED, EMITTED, START
 from simlab.traces import Header, RowGroup, Trace
+from simlab.traces.forms.rounds import logged_fields
 from simlab.traces.row_group import offsets_of
 
 DRAWS = 32
@@ -169,16 +169,16 @@ class _Confidences:
             offsets_of(row_group.tokens),
             row_group["round_tokens"].offsets,
         )
-        for row, extra in enumerate(row_group.table["extra"].to_pylist()):
-            for index, fields in enumerate(json.loads(extra or "{}").get("rounds", ()), edges[row]):
-                values, at = fields.get("confidence"), offsets[row] + log[index, START]
-                if values is None and log[index, DRAFTED]:
+        for row in range(len(row_group)):
+            for index, fields in enumerate(logged_fields(row_group, row), edges[row]):
+                values, at = fields.get("confidence") or [], offsets[row] + log[index, START]
+                if not values and log[index, DRAFTED]:
                     raise Unanswerable(
                         f"{row_group.where(row)} lacks the signal 'confidence', which this policy reads."
                     )
-                shown = (values or [])[: log[index, EMITTED]]
+                shown = values[: log[index, EMITTED]]
                 spine[at : at + len(shown)] = shown
-                if ends[index] >= 0 and len(values or ()) > len(shown):
+                if ends[index] >= 0 and len(values) > len(shown):
                     firsts[ends[index]] = len(tails)
                     tails += values[len(shown) :]
         self.spine, self.firsts = spine[kept], firsts[kept]

@@ -1,6 +1,5 @@
 """The token ids of each round: what the drafter proposed, and what the target emitted."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +15,7 @@ from simlab.replaying.rounds import ACCEPTED, DRAFTED, EMITTED, OWN, START, Roun
 from simlab.replaying.stacking import StackedRounds
 from simlab.sweeps.scoring import Scorer
 from simlab.traces import RowGroup
+from simlab.traces.forms.rounds import logged_fields
 from simlab.traces.row_group import Ragged, offsets_of
 
 Tokens = list[int | None] | None  # None stands for an id that the trace does not hold, or for all of them
@@ -63,8 +63,8 @@ def _from_output(row_group: RowGroup, rounds: Rounds, room: int, filled: int) ->
 
 def _from_log(row_group: RowGroup, rounds: Rounds, key: str, found: Ragged) -> None:
     """Put in the ids that an imported log holds under this key."""
-    for row, extra in enumerate(row_group.table["extra"].to_pylist()):
-        for index, fields in enumerate(json.loads(extra or "{}").get("rounds", ()), rounds.offsets[row]):
+    for row in range(len(row_group)):
+        for index, fields in enumerate(logged_fields(row_group, row), rounds.offsets[row]):
             ids = fields.get(key)
             if isinstance(ids, list) and all(isinstance(token, int) and 0 <= token < 2**31 for token in ids):
                 own = found.row(index)

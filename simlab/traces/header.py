@@ -19,6 +19,7 @@ USUAL_SIGNALS = ("confidence", "entropy", "top10_mass")
 PROBABILITIES = ("confidence", "top10_mass", "top_probs")
 
 _IMPORTED_METHODS = {"eagle3": "eagle3", "eagle3-three": "eagle3", "ngram": "ngram"}
+_FURTHER_SIZES = ("longest_draft", "trained_width", "target_vocab_size", "drafter_vocab_size")
 _Size = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -81,12 +82,18 @@ class Header(BaseModel):
         }
 
 
+def _is_size(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
 def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
     """The header, with a `method` that it lacks taken from the name that simlab's importers give the drafter.
 
-    A `method` that is no text, or `trees` that are no list, are the user's own notes from before those keys had a
-    meaning, and are kept beside them.
+    A `method` that is no text, `trees` that are no list, or a size that is no whole number, are the user's own notes
+    from before those keys had a meaning, and are kept beside them.
     """
+    odd = {key for key in _FURTHER_SIZES if not _is_size(fields.get(key, 0))}
+    fields = {f"{key}_note" if key in odd else key: value for key, value in fields.items()}
     if not isinstance(fields.get("trees", ()), list | tuple):
         fields = fields | {"trees": (), "trees_note": fields["trees"]}
     method, name = fields.get("method"), str(fields.get("drafter"))

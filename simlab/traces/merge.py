@@ -12,6 +12,8 @@ _MAY_DIFFER = {"shard", "token_text", "versions", "device", "drafter_device", "t
 
 def _settings(trace: Trace) -> dict[str, Any]:
     shard = trace.header.get("shard") or {}
+    if shard and not (isinstance(shard, dict) and all(type(shard.get(key)) is int for key in ("index", "count"))):
+        raise SimlabError(f"{trace.source}: the header's 'shard' needs the whole numbers 'index' and 'count'.")
     fields = {key: value for key, value in trace.header.fields().items() if key not in _MAY_DIFFER}
     return fields | {"number of shards": shard.get("count"), "set of prompts": shard.get("prompts")}
 

@@ -1,8 +1,9 @@
 """A run of requests, column by column: the unit in which traces are read and replayed."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -81,6 +82,16 @@ class RowGroup:
     def tokens(self) -> np.ndarray:
         """Output tokens of each request."""
         return self.header.form.tokens(self)
+
+    def extra(self, row: int) -> dict[str, Any]:
+        """The request's keys that have no column of their own."""
+        try:
+            fields = json.loads(self.table["extra"][row].as_py() or "{}")
+        except (ValueError, RecursionError):
+            fields = None
+        if not isinstance(fields, dict):
+            self.refuse(row, "its column 'extra' holds no JSON object.")
+        return fields
 
     def where(self, row: int) -> str:
         return f"{self.place(row)} (request '{self.ids[row]}')"

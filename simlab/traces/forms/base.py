@@ -1,6 +1,5 @@
 """What every kind of trace holds: requests, each with a prompt and an output."""
 
-import json
 from typing import Any, ClassVar
 
 import numpy as np
@@ -92,7 +91,7 @@ class Form:
             request["trees"] = unpack_trees(row_group, row)
         if table["text"][row].is_valid:
             request["text"] = table["text"][row].as_py()
-        return request | json.loads(table["extra"][row].as_py() or "{}")
+        return request | row_group.extra(row)
 
     def unpack_drafts(self, row_group: RowGroup, row: int, prefix: str, sizes: np.ndarray) -> list[dict[str, Any]]:
         """The runs of draft tokens under the columns that begin with `prefix`, with their signals."""

@@ -81,6 +81,15 @@ def all_counts(rounds: list[Any], where: str) -> list[Counts]:
     return found
 
 
+def logged_fields(row_group: RowGroup, row: int) -> list[dict[str, Any]]:
+    """A request's rounds as they were logged, with any token ids and confidences. They must agree with its columns."""
+    rounds = row_group.extra(row).get("rounds", [])
+    stored = list(zip(*(row_group[f"round_{name}"].row(row).tolist() for name in _COUNTS)))
+    if rounds != [] and not (isinstance(rounds, list) and all_counts(rounds, row_group.place(row)) == stored):
+        row_group.refuse(row, "the rounds in its column 'extra' differ from those in its other columns.")
+    return rounds
+
+
 class RoundsForm(Form):
     has_token_ids = False
     keeps_to_budget = False  # some engines count a last round whole
