@@ -74,6 +74,8 @@ class _Session:
     at: int
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     entries: list[Request] = field(default_factory=list)
+    has_drafts: bool = False  # whether some request's own line has counted drafts
+    has_totals: bool = False
 
 
 class _Log:
@@ -125,7 +127,9 @@ class _Log:
         before = next((other.totals for other in reversed(entries) if other.totals and other is not entry), None)
         if before and (method not in before or totals.drafted < before[method].drafted):  # the server began anew
             self.sessions.append(_Session(int(entry.where.rpartition(" ")[2]), entries=[entries.pop()]))
+            self.sessions[-1].has_drafts = bool(entry.drafted)
         entry.totals[method] = totals
+        self.sessions[-1].has_totals = True
 
     def _where(self, line: Line) -> str:
         return f"{self.path}, line {line.at}"
@@ -136,7 +140,7 @@ class _Log:
         if match := _TOTALS.search(text):
             if totals := _totals(text, where):
                 self._read_totals(method_name(match[1]), totals, line)
-            elif not any(entry.drafted or entry.totals for entry in entries):
+            elif not (self.sessions[-1].has_drafts or self.sessions[-1].has_totals):
                 raise SimlabError(f"{where}: this line of statistics is cut short.")
             return
         if match := _SCRIPT.search(text):
@@ -153,10 +157,11 @@ class _Log:
             entry = entries[-1] if is_open else self._new_entry(where)
             entry.set_counts(count(match[2], "drafted", where), count(match[1], "accepted", where))
         elif re.search(r"draft acceptance(?: rate)? ?= ?\d\.\d{5}", text):
-            if not any(entry.drafted for entry in entries):
+            if not self.sessions[-1].has_drafts:
                 raise SimlabError(f"{where}: this line of acceptance is cut short.")
             del entries[len(entries) - (entries[-1].drafted is None) :]  # its request must not pass for a plain one
         if entries and entries[-1].drafted:
+            self.sessions[-1].has_drafts = True
             if match := _LENGTH.search(text):
                 entries[-1].length = number(match[1], "the length", where)
             entries[-1].rates = _rates(text, where) or entries[-1].rates

@@ -1,5 +1,6 @@
 """SGLang: `bench_serving` results, 'Decode batch' lines, responses, and the gauges of its /metrics page."""
 
+import bisect
 import json
 import math
 import re
@@ -21,6 +22,7 @@ from simlab.records import number
 _STEPS_A_LINE = 40  # the default of --decode-log-interval; it only scales the counts
 _PAUSED = 3  # a line whose steps took this many times the usual has a pause in it
 _LONGEST_USUAL_CHAIN = 6
+_REMARKS = 50  # lines with single settings that are looked for above a result
 _FIELDS = {
     name: re.compile(rf"(?<![a-z] ){re.escape(name)}: ?{NUMBER}")
     for name in ("#running-req", "accept len", "accept rate", "gen throughput (token/s)")
@@ -137,7 +139,13 @@ def _bench_run(result: Result, above: Settings, k: int | None) -> Run:
 def read_bench(path: PathLike, k: int | None) -> list[Run]:
     results = read_results(path, "sglang")
     stating = list(filter(states_settings, log_lines(path, *MARKS))) if results else []
-    return [_bench_run(one, settings_of([line for line in stating if line.at < one.at]), k) for one in results]
+    starts = list(filter(is_start, stating))
+
+    def last(lines: list[Line], count: int, result: Result) -> list[Line]:
+        end = bisect.bisect_left(lines, result.at, key=lambda line: line.at)
+        return lines[max(end - count, 0) : end]
+
+    return [_bench_run(one, settings_of(last(starts, 1, one) or last(stating, _REMARKS, one)), k) for one in results]
 
 
 def read_metrics(path: PathLike, k: int | None) -> list[Run]:

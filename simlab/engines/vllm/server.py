@@ -48,6 +48,7 @@ class _Session:
     at: int
     settings: dict[str, Any] = field(default_factory=dict)
     windows: list[_Window] = field(default_factory=list)
+    idle: int = 0  # so many of the first windows are known to have served nothing
     cumulative: Run | None = None
     unread: list[SimlabError] = field(default_factory=list)
     latest: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # each engine's load and time stamp
@@ -223,6 +224,7 @@ def _read_line(session: _Session, line: Line, where: str, k: int | None) -> None
         unread = len(session.unread)
         session.add_counts(text, where, k)
         if len(session.unread) > unread and session.windows and not session.windows[-1].counts:
+            session.idle = min(session.idle, len(session.windows) - 1)
             session.windows.pop()  # it drafted, so it must not pass for a window that did not
 
 
@@ -233,10 +235,10 @@ def read_server(path: PathLike, k: int | None) -> list[Run]:
         session = sessions[-1]
         if (settings := startup.settings_of(line)) is None:
             _read_line(session, line, f"{path}, line {line.at}", k)
-        elif any(window.speed != 0 for window in session.windows) or session.cumulative:
+        elif any(window.speed != 0 for window in session.windows[session.idle :]) or session.cumulative:
             sessions.append(_Session(line.at, settings))
         else:
-            session.settings = startup.merged(session.settings, settings)
+            session.settings, session.idle = startup.merged(session.settings, settings), len(session.windows)
     used = [session for session in sessions if session.windows or session.cumulative or session.unread]
     drafting = [session for session in used if session.cumulative or any(w.counts for w in session.windows)]
     if drafting:  # a start that served nothing, or logged no draft, does not spoil the others
