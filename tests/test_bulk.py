@@ -16,6 +16,7 @@ import simlab
 from simlab.importing import failfast, pickles
 from simlab.traces import encode, trace as trace_module
 from simlab.traces.columns import Columns, text_column
+from simlab.traces.forms import rounds
 
 HEADER, *REQUESTS = map(json.loads, LIVE.read_text().splitlines())
 
@@ -32,6 +33,7 @@ def plainly(path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(trace_module, "_BULK_BYTES", 2**40)
         patch.setattr(Columns, "put_sound_drafts", lambda *_: False)
+        patch.setattr(rounds, "_bare_counts", lambda _: None)
         return outcome(path)
 
 
@@ -76,7 +78,7 @@ def test_an_odd_request_ends_as_it_does_the_plain_way(write, monkeypatch, old, n
     assert outcome(path) == plainly(path, monkeypatch)
 
 
-@pytest.mark.parametrize("name", ["random", "block", "dspark"])
+@pytest.mark.parametrize("name", ["random", "block", "dspark", "vllm-rounds"])
 def test_damaged_traces_end_as_they_do_the_plain_way(write, monkeypatch, name):
     header, requests = random_requests(0, count=2)
     text = as_lines({"simlab_trace": 1} | header, *requests)

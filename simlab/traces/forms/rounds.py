@@ -1,6 +1,7 @@
 """The log of one run: its rounds, as they went. Their token ids and confidences stay in the column `extra`."""
 
 import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -44,11 +45,6 @@ def round_counts(fields: Any, where: str) -> Counts:
     """Drafted, accepted, passes and emitted tokens of one logged round."""
     if not isinstance(fields, dict):
         raise SimlabError(f"{where}: a round is an object, not {fields!r:.40}.")
-    if len(fields) == 2:  # as most rounds are, in a third of the time
-        drafted: Any = fields.get("drafted")
-        accepted: Any = fields.get("accepted")
-        if type(drafted) is int and type(accepted) is int and 0 <= accepted <= drafted <= MAX_DRAFT_TOKENS:
-            return drafted, accepted, drafted, accepted + 1
     if "draft" in fields and isinstance(fields["draft"], list) and isinstance(fields.get("target"), list):
         drafted, accepted = len(fields["draft"]), _accepted(fields["draft"], fields["target"], where)
         for name, value in (("drafted", drafted), ("accepted", accepted)):
@@ -81,6 +77,20 @@ def all_counts(rounds: list[Any], where: str) -> list[Counts]:
     return found
 
 
+def _bare_counts(rounds: list[Any]) -> list[list[int]] | None:
+    """Each of the counts as a list, if all rounds are sound and have only `drafted` and `accepted`, as most logs' do.
+    This takes a fifth of the time of `all_counts`."""
+    try:
+        drafted, accepted = (list(map(operator.itemgetter(name), rounds)) for name in _COUNTS[:2])
+    except (TypeError, LookupError):
+        return None
+    if sum(map(len, rounds)) != 2 * len(rounds) or set(map(type, drafted + accepted)) != {int}:
+        return None
+    if not all(0 <= right <= length <= MAX_DRAFT_TOKENS for length, right in set(zip(drafted, accepted))):
+        return None
+    return [drafted, accepted, drafted, [right + 1 for right in accepted]]
+
+
 def logged_fields(row_group: RowGroup, row: int) -> list[dict[str, Any]]:
     """A request's rounds as they were logged, with any token ids and confidences. They must agree with its columns."""
     rounds = row_group.extra(row).get("rounds", [])
@@ -105,7 +115,7 @@ class RoundsForm(Form):
         rounds = request.get("rounds")
         if not isinstance(rounds, list):
             raise SimlabError(f"{where}: a trace of kind 'rounds' needs 'rounds', a list.")
-        for name, values in zip(_COUNTS, zip(*all_counts(rounds, where))):
+        for name, values in zip(_COUNTS, _bare_counts(rounds) or zip(*all_counts(rounds, where))):
             columns.put(f"round_{name}", list(values), f"'{name}' of the rounds", where)
 
     def check_own(self, row_group: RowGroup) -> None:
