@@ -1,5 +1,6 @@
 """A program written against release 0.1.0 keeps working, and gets the same figures."""
 
+import dataclasses
 import json
 import pkgutil
 
@@ -48,3 +49,10 @@ def test_an_export_that_it_left_uncompressed_under_a_gz_name_opens(write):
     stored = DATA / "format-1" / "autoregressive.jsonl"
     misnamed = simlab.load_trace(write("t.jsonl.gz", stored.read_bytes()))
     assert list(misnamed.requests()) == list(simlab.load_trace(stored).requests())
+
+
+def test_a_replay_is_still_a_dataclass_with_its_requests(live):
+    result = simlab.replay(live, "static:k=3", "a6000-qwen2.5-7b")
+    assert [field.name for field in dataclasses.fields(result)][:3] == ["summary", "requests", "notes"]
+    fewer = dataclasses.replace(result, requests=result.requests[:2])
+    assert (len(fewer.requests), fewer.speedup, len(fewer.rounds)) == (2, result.speedup, result.summary["rounds"])

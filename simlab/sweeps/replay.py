@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -67,7 +67,13 @@ class Replay:
     """
 
     summary: dict[str, Any]
+    if not TYPE_CHECKING:  # a field like the others, though the property below makes its table only on first use
+        requests: pd.DataFrame
     notes: list[str]
+    _trace: Trace
+    _policy: Setting
+    _job: Job
+    _kept_rounds: tuple[_Kept, ...] = field(repr=False)
     shares: pd.DataFrame | None
 
     def __init__(
