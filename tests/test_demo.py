@@ -27,12 +27,12 @@ def test_the_predictions_are_replayed_and_draft_what_the_server_drafted():
     assert rows["measured_speedup"].equals(timed["measured_speedup"])
 
 
-def test_it_shows_every_timed_setting_and_warns_of_no_other_pair(run, no_figures):
+def test_it_shows_every_timed_setting_and_warns_of_nothing(run, no_figures):
     with warnings.catch_warnings(record=True, action="always") as caught:
         result = run("demo", "--out", "d")
     page, rows = Path("d/index.html").read_text(), pd.read_csv("d/measured.csv")
     assert len(rows) == 4 and pd.read_csv("d/sweep.csv")["speedup"].max() > 1.4
-    assert "another pair" not in f"{result.output} {[str(one.message) for one in caught]}"
+    assert not result.stderr and not [one for one in caught if one.category is simlab.SimlabWarning]
     assert "Do not quote" not in page and str(ROOT) not in page
     for text in (" ".join(result.stdout.split()), page):
         assert all(words in text for words in ("2 prompts", "3 repeats", "small sample", "the same setting"))

@@ -1,4 +1,7 @@
-"""Speculation under load. Each takes a table from `simlab.sweep_load`."""
+"""Speculation under load. Each takes a table from `simlab.sweep_load`.
+
+`serving` is imported only when one is drawn, as it starts numba, which no other figure needs.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,9 +13,6 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from simlab.errors import choose
 from simlab.plots.style import axes, band, labelled, legend, literal, series
-from simlab.serving.metrics import TIMES
-from simlab.serving.simulator import PLAIN
-from simlab.serving.sweep import load_column
 
 _MOST_CURVES = 7
 _SHORT_SPEC = 16  # characters. A longer one goes by its policy's name, if no other setting has that.
@@ -22,6 +22,9 @@ _WORDS |= {"ttft": "time to first token", "tpot": "time per token", "latency": "
 
 def _curves(table: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     """Each setting's rows by load, with its style. Of many settings, those that are best at some load come first."""
+    from simlab.serving.simulator import PLAIN
+    from simlab.serving.sweep import load_column
+
     column, own = load_column(table), table[table["policy"] != PLAIN.spec]
     gaps = 1 - own["speedup"] / own.groupby(column, dropna=False)["speedup"].transform("max")
     specs, shown = set(own["policy"]), set(gaps.groupby(own["policy"]).min().nsmallest(_MOST_CURVES).index)
@@ -56,6 +59,8 @@ def _plain_numbers(axis: Axis, ratio: float) -> None:
 
 def load_curves(table: pd.DataFrame, ax: Axes | None = None, time: str = "mean_latency_ms") -> Axes:
     """Latency against throughput, with a point for each load. Lower and further right is better."""
+    from simlab.serving.metrics import TIMES
+
     which, name, _ = choose("time", time, TIMES).split("_")
     scale, unit = (1000, "s") if table[time].min() >= 500 else (1, "ms")
     ax = axes(ax, labelled("Output tokens a second", table), f"{_WORDS[which]} {_WORDS[name]} ({unit})")
@@ -73,6 +78,8 @@ def load_curves(table: pd.DataFrame, ax: Axes | None = None, time: str = "mean_l
 
 def by_load(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The speedup at each load, with its interval. Below the line at 1, speculation no longer pays."""
+    from simlab.serving.sweep import load_column
+
     column = load_column(table)
     label, of = (
         ("Requests in flight", "throughput") if column == "concurrency" else ("Requests a second", "mean latency")

@@ -1,12 +1,15 @@
 """A first answer, with no model: a bundled recording is replayed, and set beside what a real server measured."""
 
+import contextlib
 import json
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
 from simlab import bundled, plots
-from simlab.errors import checks_options
+from simlab.errors import SimlabWarning, checks_options
 from simlab.files import PathLike, atomic, guarded, read_text
 from simlab.hardware.profile import load_profile
 from simlab.plots.style import as_bytes
@@ -80,6 +83,14 @@ def _table(rows: pd.DataFrame) -> Table:
     return Table("measured", f"Speedup over plain decoding: {_SETUP}.", head, cells, rows)
 
 
+@contextlib.contextmanager
+def _without_oracle_note() -> Iterator[None]:
+    """The oracle is only on the page, which explains it there."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "'oracle'", SimlabWarning)
+        yield
+
+
 @checks_options
 @guarded()
 def demo(out: PathLike) -> pd.DataFrame:
@@ -94,7 +105,7 @@ def demo(out: PathLike) -> pd.DataFrame:
     picture = as_bytes(plots.measured_figure(rows, _SETUP, sample), "png", dpi=200)
     check = Check(_table(rows), data_url(picture), _notes(run, rows))
     experiment = experiment_of(TRACE, folder.path, {"hardware": HARDWARE, "policies": POLICIES, "title": "simlab demo"})
-    with writing_report(experiment, folder, check=check) as scratch:
+    with _without_oracle_note(), writing_report(experiment, folder, check=check) as scratch:
         write_csv(table := sweep(TRACE, POLICIES, HARDWARE), scratch / "sweep.csv")
         plots.save(plots.sweep_figure(table), scratch / "sweep.png")
         write_csv(rows, scratch / "measured.csv")

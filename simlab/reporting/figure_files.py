@@ -36,9 +36,13 @@ class Planned(NamedTuple):
 
 def _png(figure: Figure) -> bytes:
     (canvas := FigureCanvasAgg(figure)).draw()
-    picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-    small = picture.quantize(_PAGE_COLOURS, Image.Quantize.MAXCOVERAGE)
-    small.putpalette([255 if level > 250 else level for level in small.getpalette() or ()])  # the paper stays white
+    pixels = np.asarray(canvas.buffer_rgba())
+    # Most of a figure is long runs of one colour, so the palette is chosen for one pixel of each run.
+    flat = pixels.reshape(-1, 4)
+    starts = np.flatnonzero(np.append(True, np.diff(flat.view(np.uint32)[:, 0]) != 0))
+    runs = Image.fromarray(flat[None, starts, :3]).quantize(_PAGE_COLOURS, Image.Quantize.MAXCOVERAGE)
+    small = Image.fromarray(np.repeat(np.asarray(runs)[0], np.diff(starts, append=len(flat))).reshape(pixels.shape[:2]))
+    small.putpalette([255 if level > 250 else level for level in runs.getpalette() or ()])  # the paper stays white
     small.save(content := io.BytesIO(), "png")
     return content.getvalue()
 

@@ -114,7 +114,10 @@ def main_table(cases: list[Case]) -> Table:
             figures = (cell for name in datasets for cell in found.get(name, [Cell("n/a")] * 3))
             body.append([Cell(target), Cell(method), *figures])
     head = ["Target", "Method", *(text for name in datasets for text in (name, "Tokens per round", "Settings"))]
-    caption = f"Pooled speedup over plain decoding, with its 95% interval. {_how_scored(cases)}"
+    caption = (
+        "Pooled speedup over plain decoding on each data set, with its 95% interval. Settings counts those that a "
+        f"method was tuned over. {_how_scored(cases)}"
+    )
     table = Table("main", caption, head, body, pd.concat(parts, ignore_index=True), 2, tuple(rules[1:]), True)
     table.help = dict.fromkeys(datasets, f"{_HELP['Speedup']} Its 95% interval is in brackets.")
     return _finished(table, cases, marks)
@@ -137,6 +140,7 @@ def methods_table(case: Case) -> Table:
         mark, (standing, bold) = _mark(case, row.fidelity), _standing(case, row, ranking)
         edge = _EDGE * bool(row.edge)
         marks |= {mark, *standing, edge}
+        gain = number(row.over_static - 1, "+.1%"), interval(row.over_static_low - 1, row.over_static_high - 1, "+.1%")
         rows.append(
             [
                 Cell(f"{_method(row.family)} {standing}".strip(), bold=bold),
@@ -144,8 +148,7 @@ def methods_table(case: Case) -> Table:
                 number(row.speedup, ".2f", mark),
                 interval(row.speedup_ci_low, row.speedup_ci_high, ".2f"),
                 number(row.mean_speedup, ".2f", mark),
-                number(row.over_static - 1, "+.1%"),
-                interval(row.over_static_low - 1, row.over_static_high - 1, "+.1%"),
+                *([Cell("n/a")] * 2 if row.role == "static" else gain),
                 number(row.headroom_share, ".0%"),
                 number(row.tokens_per_round, ".2f"),
                 number(row.settings, ","),
