@@ -18,6 +18,9 @@ from simlab.reporting.repricing import unbeaten
 from simlab.reporting.summaries import Summaries
 from simlab.reporting.viewer import viewer_data
 from simlab.sweeps.job import Job
+from simlab.sweeps.running import score_trace
+from simlab.sweeps.scoring import Scorer
+from simlab.sweeps.workers import workers
 
 EVERY_COST = simlab.Profile(
     draft_ms=1.0, target_ms=10.0, round_overhead_ms=0.4, signal_ms=0.05, backlog_ms=0.3, context_tokens=20.0,
@@ -38,11 +41,20 @@ def test_counts_price_each_group_as_a_sweep_of_it_does(options, monkeypatch):
     trace = simlab.Trace.from_requests(header, [one | {"group": str(at)} for one, at in zip(requests, groups)])
     settings = parse_grid(["static:k=1/5", "confidence:threshold=0.05/0.5,max=3/40", "heuristic:start=1,max=6"])
     job = Job.of(trace, settings, [EVERY_COST], simlab.Options(**options))
-    summaries = Summaries(trace, job, settings, groups)
-    assert trace.row_group_count > 1
-    for group in (None, 0, 2):
-        priced = summaries.priced(job, group)
-        table = simlab.sweep(trace, settings, EVERY_COST, group=None if group is None else str(group), **options)
+    summaries = Summaries(trace, trace, job.options)
+    with workers() as pool:
+        for _ in range(2):  # as for two profiles. The other settings are left for the summaries to replay.
+            score_trace(trace, settings[1:4], [EVERY_COST], job.options, pool, watch=summaries.watch)
+    watched, replayed = {setting.spec for setting in settings[1:4]}, []
+    monkeypatch.setattr(
+        Scorer, "rounds", lambda own, one, run=Scorer.rounds: replayed.append(one.spec) or run(own, one)
+    )
+    summarised = summaries.of(settings)
+    assert trace.row_group_count > 1 and replayed and watched.isdisjoint(replayed)
+    monkeypatch.undo()
+    for number, group in ((None, None), *enumerate(summaries.groups, 1)):
+        priced = summarised.priced(job, number)
+        table = simlab.sweep(trace, settings, EVERY_COST, group=group, **options)
         assert priced.plain_ms / priced.token_ms[:, 0] == pytest.approx(table["speedup"].to_numpy(), rel=1e-12)
         for name in ("fidelity", "tokens_per_round", "longest_drafted"):
             assert getattr(priced, name).tolist() == table[name].tolist()

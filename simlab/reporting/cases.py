@@ -11,6 +11,7 @@ from simlab.hardware.profile import Profile
 from simlab.options import Options
 from simlab.reporting.experiment import Entry, Experiment
 from simlab.reporting.own_code import check_results, data_files
+from simlab.reporting.summaries import MOST_SETTINGS, Summaries
 from simlab.statistics.comparison import Comparison, comparison_of
 from simlab.statistics.entrants import Entrants, entrants, setting_named
 from simlab.sweeps.caveats import short_name
@@ -26,6 +27,7 @@ class Case:
     entry: Entry
     given: Trace  # the comparison may have met its requests in another order
     comparison: Comparison
+    summaries: Summaries  # of the rounds that the comparison ran; the cases of one entry share them
     dataset: str
     target: str  # the model on its machine
     drafter: str  # tells apart the cases that share a data set and a target
@@ -128,10 +130,11 @@ def run_cases(experiment: Experiment) -> tuple[list[Case], list[str]]:
     cases: list[Case] = []
     case_names: list[str] = []
     for plan, name, dataset in zip(plans, names, datasets):
-        entry = plan.entry
+        entry, summaries = plan.entry, Summaries(plan.given, plan.met, plan.options)
+        watch = summaries.watch if len(plan.entered.settings) <= MOST_SETTINGS else None
         for index, profile in enumerate(plan.profiles):
             with data_files() as files:
-                comparison = comparison_of(plan.met, plan.entered, profile, plan.options)
+                comparison = comparison_of(plan.met, plan.entered, profile, plan.options, watch)
             if entry.results and index < len(entry.results):
                 check_results(comparison, entry.results[index])
             case_names.append(name)
@@ -140,6 +143,7 @@ def run_cases(experiment: Experiment) -> tuple[list[Case], list[str]]:
                     entry,
                     plan.given,
                     comparison,
+                    summaries,
                     dataset=entry.dataset or dataset,
                     target=_target(entry, comparison, len(plan.profiles)),
                     drafter=str(entry.label or plan.options.drafter or short_name(plan.given.header.drafter) or name),

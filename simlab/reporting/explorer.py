@@ -2,7 +2,6 @@
 
 import base64
 import json
-from collections import Counter
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,16 +18,14 @@ from simlab.replaying.imputation import DRAWS
 from simlab.replaying.replayer import is_interpreted
 from simlab.reporting.cases import Case
 from simlab.reporting.repricing import Repricer, point_of, unbeaten
+from simlab.reporting.summaries import MOST_SETTINGS
 from simlab.sweeps.caveats import pairing_caveats, profile_caveats, tree_caveats
 from simlab.sweeps.job import Decoding
 from simlab.sweeps.metrics import FIDELITIES
-from simlab.traces.subsets import request_groups
 
 _NONE = np.zeros(0, int)  # no rows
-_MOST_GROUPS = 12
 _MOST_BATCH_SIZES = 4  # beside 1 and the report's own
 _UNMEASURED_BATCH_SIZES = (8, 32)  # for profiles that have timed none
-_MOST_SETTINGS = 4000
 _SHORTLIST = 48  # the settings for one group at another batch size than the report's
 # Work is counted in tokens replayed. The groups together may take this much, and so may the further batch sizes,
 # even if every setting has to be replayed again for each of them.
@@ -56,7 +53,7 @@ def _thinned(rows: np.ndarray, most: int, always: np.ndarray, likely: np.ndarray
 class _Explorer:
     """`cases` share a trace and its options, and differ in their profiles. Rows are places in `settings`."""
 
-    def __init__(self, cases: list[Case], groups: list[str]) -> None:
+    def __init__(self, cases: list[Case]) -> None:
         self.comparison, self.given = cases[0].comparison, cases[0].given
         self.options = self.comparison.options
         self.decoding = Decoding(self.given.header, self.options)
@@ -72,10 +69,10 @@ class _Explorer:
         best = {spec for case in cases for spec in case.comparison.methods["policy"]}
         ran = [setting for setting in ran if not traits(setting).asks_costs]
         always = np.array([role_of(setting) == "static" or setting.spec in best for setting in ran])
-        rows = _thinned(np.arange(len(ran)), _MOST_SETTINGS, always, _NONE)
+        rows = _thinned(np.arange(len(ran)), MOST_SETTINGS, always, _NONE)
         self.settings, self.always = [ran[row] for row in rows], always[rows]
         self.families = np.array(["" if role_of(one) == "static" else one.name for one in self.settings], object)
-        self.repricer = Repricer(self.comparison, self.given, self.settings, self.profiles, groups)
+        self.repricer = Repricer(cases[0], self.settings, self.profiles)
         self.notes: dict[str, int] = {}  # views name a caveat by its place here
         self.shown: set[int] = set()  # the settings that some view holds
         self.views: dict[View, dict[str, Any]] = {}
@@ -163,10 +160,7 @@ def explorer_data(
     options, given = cases[0].comparison.options, cases[0].given
     if Decoding(given.header, options).schedule.overlaps:
         return None
-    counts = Counter(request_groups(given))
-    largest = {name for name, _ in counts.most_common(_MOST_GROUPS)} if len(counts) > 1 else set()
-    groups = [name for name in counts if name in largest]
-    explorer = _Explorer(cases, groups)
+    explorer, groups = _Explorer(cases), cases[0].summaries.groups
     sizes, own_size, every = explorer.batch_sizes(), options.batch_size, np.arange(len(explorer.settings))
     others, winning = [size for size in sizes if size != own_size], {own_size: explorer.add(0, own_size, every)}
     if any(View(place, 0, own_size) not in explorer.views for place in range(len(cases))):
@@ -198,7 +192,7 @@ def explorer_data(
         ],
         "groups": [
             {"name": None, "requests": len(given)},
-            *({"name": name, "requests": counts[name]} for name in groups),
+            *({"name": name, "requests": count} for name, count in groups.items()),
         ],
         "batch_sizes": sizes,
         "batch_size": options.batch_size,

@@ -8,19 +8,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from simlab.hardware.profile import Profile, load_profile
 from simlab.hardware.what_if import verify_token_ms_of, what_if
 from simlab.policies import Setting
-from simlab.reporting.summaries import Priced, Summaries, can_summarise
-from simlab.statistics.comparison import Comparison
-from simlab.sweeps.job import Job, as_met
+from simlab.reporting.cases import Case
+from simlab.reporting.summaries import Priced, can_summarise
+from simlab.sweeps.job import Decoding, Job, as_met
 from simlab.sweeps.metrics import AT, figures
 from simlab.sweeps.running import score_trace
 from simlab.sweeps.workers import workers
-from simlab.traces import Trace
-from simlab.traces.subsets import in_group, request_groups
+from simlab.traces.subsets import in_group
 
 _TOLERANCE = 1e-6
 
@@ -85,23 +83,17 @@ def _formulas(profile: Profile, plain_ms: np.ndarray, token_ms: np.ndarray) -> F
 
 
 class Repricer:
-    """Prices a comparison's `settings` again. Group 0 is all the requests, and those that `groups` names follow.
+    """Prices a case's `settings` again. Group 0 is all the requests, and those of its summaries follow."""
 
-    `given` is the comparison's trace in the order of its file.
-    """
-
-    def __init__(
-        self, comparison: Comparison, given: Trace, settings: list[Setting], profiles: list[Profile], groups: list[str]
-    ) -> None:
-        self._given, self._options, self._settings, self._groups = given, comparison.options, settings, groups
+    def __init__(self, case: Case, settings: list[Setting], profiles: list[Profile]) -> None:
+        self._given, self._options, self._settings = case.given, case.comparison.options, settings
         self._profiles, self._probes = profiles, [_probes(profile) for profile in profiles]
-        self._traces = {0: (whole := comparison.trace)}
+        self._groups, self._traces = list(case.summaries.groups), {0: case.comparison.trace}
         self._jobs: dict[tuple[int, ...], Job] = {}  # each keeps its prices
-        job = Job(whole.header, [], self._options)
-        self._summarised = np.flatnonzero([can_summarise(job, setting) for setting in settings])
+        decoding = Decoding(self._given.header, self._options)
+        self._summarised = np.flatnonzero([can_summarise(decoding, setting) for setting in settings])
         if len(self._summarised):
-            numbers = pd.Index(groups).get_indexer(request_groups(whole)) + 1
-            self._summaries = Summaries(whole, job, [settings[row] for row in self._summarised], numbers)
+            self._summaries = case.summaries.of([settings[row] for row in self._summarised])
 
     def _from_summaries(self, rows: np.ndarray, places: list[int], group: int, size: int) -> tuple[np.ndarray, Priced]:
         if (key := (size, *places)) not in self._jobs:

@@ -1,28 +1,36 @@
 """Each setting's rounds on each group of prompts, reduced to a few counts, and their time at any batch size.
 
 The explorer offers many profiles, groups and batch sizes. Most settings run the same rounds under all of them, so they
-are replayed once, and priced from these counts. `Batched.times` gives each request's time; the sum over the requests
-has a closed form, which is in `_expected_counts`.
+are priced from these counts, which are taken as the comparison replays them.
+
+`Batched.times` gives each request's time. The sum over the requests has a closed form, which is in `_expected_counts`.
 """
 
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from simlab.compiling import njit
 from simlab.hardware.pricing import charges_for
+from simlab.options import Options
 from simlab.policies import Setting, Static
 from simlab.policies.traits import traits
 from simlab.replaying import rounds as r
 from simlab.replaying.replayer import is_interpreted
-from simlab.replaying.rounds import ACCEPTED, DRAFTED, PASSES, SHORTEST, START, leaves_backlog
+from simlab.replaying.rounds import ACCEPTED, DRAFTED, PASSES, SHORTEST, START, Rounds, leaves_backlog
 from simlab.schedules.batched import Batched
 from simlab.schedules.sequential import Sequential
 from simlab.sweeps.job import Decoding, Job
 from simlab.sweeps.scoring import Scorer
 from simlab.sweeps.workers import workers
 from simlab.traces import Trace
+from simlab.traces.subsets import request_groups
+
+MOST_SETTINGS = 4000  # that an explorer offers
+_MOST_GROUPS = 12
 
 # A summary is [groups, these, lengths]. The first two count rounds by the tokens that they drafted and by their passes.
 # The others add something up over the rounds of each number of passes.
@@ -105,55 +113,84 @@ def _expected_counts(summaries: np.ndarray, size: int, ragged: bool) -> np.ndarr
     return counts
 
 
-def _of_row_group(scorer: Scorer, settings: list[Setting], groups: np.ndarray, count: int) -> list[np.ndarray]:
-    return [_summary(*scorer.rounds(setting), groups, count) for setting in settings]
-
-
-def _summarised(trace: Trace, job: Job, settings: list[Setting], groups: np.ndarray) -> dict[int, np.ndarray]:
-    """The summary of each setting, by its place in the list."""
-    by_path: dict[bool, list[int]] = defaultdict(list)
-    for place, setting in enumerate(settings):
-        by_path[is_interpreted(setting, job.drafter, job.options)].append(place)
-    found: dict[int, np.ndarray] = {}
-    count, first = int(groups.max()) + 1, 0
-    with workers() as pool:
-        shares = [
-            (slow, own[turn :: pool.threads]) for slow, own in sorted(by_path.items()) for turn in range(pool.threads)
-        ]
-        for index, row_group in enumerate(trace.row_groups(job.columns_for(settings))):
-            own, first = groups[first : first + len(row_group)], first + len(row_group)
-            futures = [
-                pool.start(
-                    slow, _of_row_group, Scorer(job, row_group, index), [settings[at] for at in places], own, count
-                )
-                for slow, places in shares
-            ]
-            for (_, places), future in zip(shares, futures):
-                for place, summary in zip(places, future.result()):
-                    found[place] = _added(found[place], summary) if index else summary
-    return found
-
-
 class Summaries:
-    """Of settings that `can_summarise` allows. `groups` has each request's, as a number from 0 on."""
+    """Gathers them for one trace, which is `given` in the order of its file, and is `met` in that of the options.
 
-    def __init__(self, trace: Trace, job: Job, settings: list[Setting], groups: np.ndarray) -> None:
-        settings = [*settings, Static(k=0)]  # its rounds are the tokens, and its time is the baseline
-        summaries, alike = _summarised(trace, job, settings, groups), defaultdict(list)
-        for place, summary in summaries.items():
-            alike[charges_for(job.drafter, settings[place]), summary.shape[-1]].append(place)
-        # Settings that pay the same costs and have summaries of one size are priced together.
-        self._blocks = [(settings[own[0]], own, np.stack([summaries[at] for at in own])) for own in alike.values()]
-        self._modelled = np.array([job.is_modelled(setting) for setting in settings])
-        parts = trace.row_groups(trace.header.form.request_columns)
-        self._groups, self._prompt_tokens = groups, np.concatenate([part["prompt"].sizes for part in parts])
+    `groups` has the size of each group that is kept apart: the largest, in the file's order. They are numbered from 1.
+    """
+
+    def __init__(self, given: Trace, met: Trace, options: Options) -> None:
+        counts = Counter(request_groups(given))
+        largest = {name for name, _ in counts.most_common(_MOST_GROUPS)} if len(counts) > 1 else set()
+        self.groups = {name: count for name, count in counts.items() if name in largest}
+        self._trace, self._job = met, Job(met.header, [], options)
+        prompts = [part["prompt"].sizes for part in met.row_groups(met.header.form.request_columns)]
+        self._prompt_tokens = np.concatenate(prompts)
+        self._group_of = pd.Index(list(self.groups), object).get_indexer(request_groups(met)) + 1  # 0 for the rest
+        self._by_row_group = np.split(self._group_of, np.cumsum([len(own) for own in prompts]))
+        self._by_spec: dict[str, np.ndarray] = {}
+        self._seen: dict[str, set[int]] = defaultdict(set)  # the row groups that each setting's summary holds
+        self._lock = threading.Lock()
+
+    def watch(self, setting: Setting, index: int, rounds: Rounds) -> None:
+        """Take in a setting's rounds on one row group, unless they are known or of no use."""
+        if index in self._seen.get(spec := setting.spec, ()) or not can_summarise(self._job, setting):
+            return
+        summary = _summary(*rounds, self._by_row_group[index], len(self.groups) + 1)
+        with self._lock:
+            self._by_spec[spec] = _added(self._by_spec[spec], summary) if spec in self._by_spec else summary
+            self._seen[spec].add(index)
+
+    def _replay(self, scorer: Scorer, index: int, settings: list[Setting]) -> None:
+        for setting in settings:
+            self.watch(setting, index, scorer.rounds(setting))
+
+    def _complete(self, settings: list[Setting]) -> None:
+        """Replay the settings that were not watched on the whole trace."""
+        job, trace = self._job, self._trace
+        missing = [one for one in settings if len(self._seen[one.spec]) < trace.row_group_count]
+        by_path: dict[bool, list[Setting]] = defaultdict(list)
+        for setting in missing:
+            by_path[is_interpreted(setting, job.drafter, job.options)].append(setting)
+        with workers() as pool:
+            for index, row_group in enumerate(trace.row_groups(job.columns_for(missing)) if missing else ()):
+                futures = [
+                    pool.start(slow, self._replay, Scorer(job, row_group, index), index, own[turn :: pool.threads])
+                    for slow, own in sorted(by_path.items())
+                    for turn in range(pool.threads)
+                ]
+                for future in futures:
+                    future.result()
+
+    def of(self, settings: list[Setting]) -> "Summarised":
+        """For settings that `can_summarise` allows."""
+        self._complete(settings := [*settings, Static(k=0)])
+        alike = defaultdict(list)
+        for place, setting in enumerate(settings):
+            alike[charges_for(self._job.drafter, setting), self._by_spec[setting.spec].shape[-1]].append(place)
+        blocks = [
+            (settings[places[0]], places, np.stack([self._by_spec[settings[at].spec] for at in places]))
+            for places in alike.values()
+        ]
+        modelled = np.array([self._job.is_modelled(setting) for setting in settings])
+        return Summarised(blocks, modelled, self._group_of, self._prompt_tokens)
+
+
+class Summarised(NamedTuple):
+    """Some settings, and last plain decoding, whose rounds are the tokens and whose time is the baseline."""
+
+    # Settings that pay the same costs and have summaries of one size: one of them, their places, and their summaries.
+    blocks: list[tuple[Setting, list[int], np.ndarray]]
+    modelled: np.ndarray  # [settings]
+    group_of: np.ndarray  # [requests]
+    prompt_tokens: np.ndarray
 
     def priced(self, job: Job, group: int | None) -> Priced:
         """Every setting on one group, or with None on all, under the job's profiles and at its batch size."""
-        options, count = job.options, len(self._modelled)
-        prompt_tokens = self._prompt_tokens if group is None else self._prompt_tokens[self._groups == group]
+        options, count = job.options, len(self.modelled)
+        prompt_tokens = self.prompt_tokens if group is None else self.prompt_tokens[self.group_of == group]
         total_ms, (rounds, open_rounds, longest) = np.zeros((count, len(job.profiles))), np.zeros((3, count))
-        for setting, places, block in self._blocks:
+        for setting, places, block in self.blocks:
             own, prices = block.sum(1) if group is None else block[:, group], job.prices(setting)
             counts = _expected_counts(own, options.batch_size, options.verification == "ragged")[:, : len(prices.total)]
             total_ms[places] = counts @ prices.total[: counts.shape[1]]
@@ -161,5 +198,5 @@ class Summaries:
                 total_ms[places] += np.sum(prices.prefill_ms(prompt_tokens), (0, 1))
             rounds[places], open_rounds[places] = counts[:, r.N_ROUNDS], own[:, _OPEN].sum(1)
             longest[places] = ((own[:, _BY_DRAFTED] > 0) * np.arange(own.shape[2])).max(1)
-        tokens, fidelity = rounds[-1], np.where(self._modelled, "estimated", np.where(open_rounds, "bounded", "exact"))
+        tokens, fidelity = rounds[-1], np.where(self.modelled, "estimated", np.where(open_rounds, "bounded", "exact"))
         return Priced(total_ms[-1] / tokens, total_ms[:-1] / tokens, fidelity[:-1], tokens / rounds[:-1], longest[:-1])

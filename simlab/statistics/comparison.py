@@ -19,7 +19,7 @@ from simlab.statistics.resampling import Estimate, Resampler, interval
 from simlab.statistics.tuning import edges_of, namesake_caveats, tuning_caveats
 from simlab.statistics.verdict import RIVALS, verdict_of
 from simlab.sweeps.caveats import voiding_caveats
-from simlab.sweeps.job import as_met
+from simlab.sweeps.job import Watch, as_met
 from simlab.sweeps.metrics import FIDELITIES
 from simlab.sweeps.results import announce, caveats_of, fastest_rows, table_of
 from simlab.sweeps.running import Scores
@@ -112,9 +112,11 @@ def _headroom_shares(methods: pd.DataFrame) -> pd.Series:
     return shares.where(methods["role"] != "tree")  # the oracle bounds chains alone
 
 
-def comparison_of(trace: Trace, entered: Entrants, profile: Profile, options: Options) -> Comparison:
+def comparison_of(
+    trace: Trace, entered: Entrants, profile: Profile, options: Options, watch: Watch | None = None
+) -> Comparison:
     """For a trace in the order in which its requests are met."""
-    parts = score_entrants(trace, entered, profile, options)
+    parts = score_entrants(trace, entered, profile, options, watch)
     known = {policy.spec: policy for scores in parts for policy in scores.policies}
     table, request_ms, plain_ms = _answered(parts, trace)
     prompts = all_prompt_keys(trace)

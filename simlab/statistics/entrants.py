@@ -13,7 +13,7 @@ from simlab.policies.grids import bare_name, each_given
 from simlab.policies.specs import Policies, parse_grid, parse_policy
 from simlab.policies.traits import role_of
 from simlab.sweeps.folds import in_folds
-from simlab.sweeps.job import Decoding
+from simlab.sweeps.job import Decoding, Watch
 from simlab.sweeps.metrics import AT
 from simlab.sweeps.running import Scores, score_trace
 from simlab.sweeps.sweep import default_policies
@@ -77,11 +77,13 @@ def compiling_if_large(settings: int, tokens: int) -> AbstractContextManager[Non
     return compiling.always(settings * tokens > _LARGE)
 
 
-def score_entrants(trace: Trace, entered: Entrants, profile: Profile, options: Options) -> list[Scores]:
+def score_entrants(
+    trace: Trace, entered: Entrants, profile: Profile, options: Options, watch: Watch | None
+) -> list[Scores]:
     """Those of the settings; then those of the oracle, if the trace allows it."""
     settings = entered.settings
     with workers() as pool:
-        scores = score_trace(trace, settings, [profile], options, pool, by_request=True, skip=True)
+        scores = score_trace(trace, settings, [profile], options, pool, by_request=True, skip=True, watch=watch)
         refused = {settings[row].spec: reason for row, reason in scores.refused.items()}
         for wanted in entered.needed:
             if all(policy.spec in refused for policy in wanted):

@@ -1,6 +1,6 @@
 """What all the row groups of one trace are replayed and priced under."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from simlab.drafters.specs import drafter_for
 from simlab.drafters.trees import tree_refusal
@@ -13,11 +13,15 @@ from simlab.policies.fitting import needs_fit
 from simlab.policies.traits import NEEDS_LOAD, is_replayed, traits
 from simlab.policies.tree import tree_shape
 from simlab.replaying.imputation import DRAWS, Fit, fit_log
+from simlab.replaying.rounds import Rounds
 from simlab.schedules import Schedule, schedule_for
 from simlab.schedules.batched import Batched, Mix
 from simlab.sweeps.metrics import SUMS
 from simlab.traces import Header, Trace, TraceLike, load_trace
 from simlab.traces.forms.trees import tree_columns
+
+# Is given a setting, a row group's number and its rounds there, on any thread and perhaps more than once.
+Watch = Callable[[Setting, int, Rounds], None]
 
 
 class Decoding:
@@ -88,6 +92,7 @@ class Job(Decoding):
         super().__init__(header, options)
         self.profiles, self.fit = profiles, fit
         self.mixes: dict[str, dict[tuple[int, int], Mix]] = {}  # by spec, then by profile and draw
+        self.watch: Watch | None = None
         self._prices: dict[tuple[Charges, int | None], Prices] = {}
 
     @classmethod

@@ -19,7 +19,7 @@ from simlab.progress import progress
 from simlab.replaying.imputation import DRAWS
 from simlab.replaying.replayer import is_interpreted
 from simlab.sweeps.folds import in_folds
-from simlab.sweeps.job import Decoding, Job
+from simlab.sweeps.job import Decoding, Job, Watch
 from simlab.sweeps.ladders import LadderGrid, ladder_grids
 from simlab.sweeps.metrics import merge
 from simlab.sweeps.mixing import count_mixes
@@ -169,8 +169,12 @@ def score_trace(
     by_request: bool = False,
     skip: bool = False,
     show_progress: bool = False,
+    watch: Watch | None = None,
 ) -> Scores:
-    """With `skip`, settings that the trace cannot answer are listed in the result instead of refused."""
+    """With `skip`, settings that the trace cannot answer are listed in the result instead of refused.
+
+    `watch` sees the rounds of each setting that is replayed alone. Those that share a ladder have none to show.
+    """
     settings, decoding = prepared(in_folds(policies, trace, options)), Decoding(trace.header, options)
     refused: dict[int, str] = {}
 
@@ -187,6 +191,7 @@ def score_trace(
 
     waiting = answerable(dict(enumerate(settings)))
     job = Job.of(trace, waiting.values(), profiles, options)
+    job.watch = watch
     scores = Scores(job, settings, np.zeros((len(settings), len(profiles), job.sum_count)), refused=refused)
     if by_request:
         scores.request_ms = np.zeros((len(settings), len(profiles), len(trace)), np.float32)

@@ -207,6 +207,8 @@ class Scorer:
 
     def score_alone(self, policy: Setting) -> Scored:
         sums, request_ms = self._scored(policy, False)
+        if self.job.watch:
+            self.job.watch(policy, self._index, self.first_rounds)
         return Scored(sums[None], request_ms[None].astype(np.float32))
 
     def score_ladder(self, grid: LadderGrid, by_request: bool) -> Scored:
