@@ -237,7 +237,7 @@ def number(value: Any, name: str, where: str) -> float:
         result = math.nan
     if not 0 <= result < 1e18:
         raise SimlabError(f"{where}: {name} must be a number, 0 or more, but is {value!r:.40}.")
-    return result
+    return result if result > 1e-100 else 0.0  # so that no ratio of two figures is infinite
 
 
 def count(value: Any, name: str, where: str) -> int:

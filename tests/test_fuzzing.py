@@ -54,6 +54,12 @@ def test_what_fuzzing_has_found(write, read, content):
         read(write("input.json", content))
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_speed_of_almost_nothing_gives_no_time(write):
+    line = "Decode batch, #running-req: 1, accept len: 2.0, gen throughput (token/s): 1e-320"
+    assert [run.token_ms for run in simlab.read_runs(write("a.log", line), 3)] == [None]
+
+
 def test_a_config_with_its_numbers_as_text(write):
     as_text = re.sub(r"(?<=[ \[])(\d+)", r'"\1"', json.dumps(MIXTURE))
     found = read_config(write("a/config.json", f"```json\n{as_text}\n```"))

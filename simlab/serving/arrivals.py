@@ -37,7 +37,7 @@ def _cells(path: PathLike) -> Iterator[tuple[str, str, Any]]:
         return
     texts = ((at, text.strip()) for at, text in lines(path) if not is_filler(text) and not text.startswith("#"))
     for at, text in itertools.dropwhile(lambda line: line[1][0].isalpha() and line[0] <= 3, texts):  # a title
-        if not _DATE.match(text) and re.search(r"[;|\s]|,.*[,.]|\..*,", text):
+        if not _DATE.match(text) and re.search(r"[;|\s]|,.*[,.]|\..*,", text[:200]):
             raise SimlabError(
                 f"{path}, line {at}: '{text:.40}' is not one time. Give one a line, or a table with a column arrival_s."
             )
