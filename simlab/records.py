@@ -224,8 +224,7 @@ def any_records(path: PathLike, wanted: Collection[str], on_damage: OnDamage = r
     return json_records(path, on_damage) if begins_as_json(head(path, 4096)) else table_records(path, wanted, on_damage)
 
 
-def number(value: Any, name: str, where: str) -> float:
-    """A finite number that is not negative. A decimal comma is read unless it could be a thousands mark."""
+def _as_written(value: Any, name: str, where: str) -> float:
     text = str(value).strip()
     if "," in text and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise SimlabError(f"{where}: {name} is '{text}', where the comma could mark decimals or thousands. Drop it.")
@@ -237,6 +236,12 @@ def number(value: Any, name: str, where: str) -> float:
         result = math.nan
     if not 0 <= result < 1e18:
         raise SimlabError(f"{where}: {name} must be a number, 0 or more, but is {value!r:.40}.")
+    return result
+
+
+def number(value: Any, name: str, where: str) -> float:
+    """A finite number that is not negative. A decimal comma is read unless it could be a thousands mark."""
+    result = _as_written(value, name, where)
     return result if result > 1e-100 else 0.0  # so that no ratio of two figures is infinite
 
 
@@ -246,7 +251,7 @@ def count(value: Any, name: str, where: str) -> int:
         return value
     if type(value) is str and value.isdecimal() and len(value) < 16:
         return int(value)
-    result = number(value, name, where)
+    result = _as_written(value, name, where)
     if not result.is_integer():
         raise SimlabError(f"{where}: {name} must be a whole number, but is {value!r:.40}.")
     return int(result)

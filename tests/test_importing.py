@@ -89,6 +89,7 @@ def test_tables_as_people_save_them(write):
         (TABLE + "c,2,3\n", "line 5: 3 tokens accepted of 2"),
         (TABLE + "c,-2,0\n", "line 5: drafted must be a number"),
         (TABLE + "c,2.5,0\n", "whole number"),
+        (TABLE + "c,2,1e-320\n", "whole number"),
         (TABLE + "c,2\n", "2 cells"),
         (TABLE + "Total,12,5\n", "remove totals"),
         (TABLE + "c,5000,1\n", "limit of 1024"),
