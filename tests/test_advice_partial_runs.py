@@ -154,3 +154,24 @@ def test_a_stacked_row_is_no_repeat_of_its_head(run, write):
 def test_a_table_of_on_and_off_takes_the_given_length(write):
     table = write("t.csv", "setting,t/s,acceptance\nMTP off,40,\nMTP on,64,70%")
     assert measured(simlab.advise(table, k=2)) == {2: 1.6}
+
+
+@pytest.mark.parametrize("engine", [None, "vllm", "llamacpp"])
+def test_asking_for_a_baseline_is_no_advice_against_speculation(run, engine):
+    figures = ["--k", 3, "--tok-s", 63, "--acceptance-rate", 0.56, *["--engine", engine] * bool(engine)]
+    result = run("advise", *figures)
+    assert "Do not speculate" not in result.stdout and "# For this one run, " in result.stdout
+    assert run.json("advise", *figures)["next_run"]["k"] == 0 and "--baseline-tok-s" in result.stderr
+
+
+@pytest.mark.parametrize(("loads", "is_timed"), [((8, 6), False), ((8, 8), True)])
+def test_a_load_that_never_held_is_named_as_why_there_is_no_time(write, loads, is_timed):
+    lines = (
+        f"Engine 000: Avg prompt throughput: 90.0 tokens/s, Avg generation throughput: 200.0 tokens/s, Running: {load} "
+        "reqs\nSpecDecoding metrics: Mean acceptance length: 2.00, Accepted: 1000 tokens, Drafted: 2000 tokens, "
+        "Per-position acceptance rate: 0.600, 0.400, Avg Draft acceptance rate: 50.0%\n"
+        for load in loads
+    )
+    advice = simlab.advise(write("run.log", "".join(lines)), baseline_tok_s=20)
+    assert (advice.best_k is not None) == is_timed
+    assert any("'Running' holds still" in note for note in advice.notes) != is_timed

@@ -113,7 +113,7 @@ def _advise_case(forecast: Forecast, flags: Flags) -> Advice:
             "k": trial.k,
             "p_min": variant.p_min,
             "reason": trial.reason,
-            "settings": flags.at(trial.k, variant),
+            "settings": flags.at(trial.k, variant) if trial.k else flags.for_baseline,
         }
     advice.notes += flags.notes
     return advice

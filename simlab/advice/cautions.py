@@ -15,6 +15,14 @@ from simlab.sweeps.caveats import pairing_caveats, profile_caveats, tree_caveats
 
 _SMALL_SAMPLE = 30  # rounds
 _LARGE_FIXED_SHARE = 0.9
+_NO_BASELINE = (
+    "There is no baseline, so no speedup is known. Give the speed with no speculation, as --baseline LOG, "
+    "--baseline-tok-s or --target-ms, or give --hardware."
+)
+_NO_TIME = (
+    "The run's speed is not known, so only its tokens a round are given. For speedups, give --tok-s along with a "
+    "baseline, or give --hardware."
+)
 
 
 def _varied(run: Run, forecast: Forecast) -> str | None:
@@ -88,8 +96,8 @@ def about_times(forecast: Forecast) -> list[str]:
         if forecast.profile:
             return ["A profile prices rounds, and these runs do not give their tokens. Leave out --hardware."]
         if any(run.token_ms for run in runs):
-            return ["There is no baseline, so there is no speedup. Give --baseline LOG, --target-ms or --hardware."]
-        return ["The log has no timings, so it gives tokens per round only. For speedups, give --tok-s or --hardware."]
+            return [_NO_BASELINE]
+        return [_NO_TIME]
     assert curve.plain_ms
     timed = [run for run in curve.runs if run.round_ms]
     if curve.cost is None:

@@ -47,6 +47,11 @@ class Flags:
         self.notes += engine.caveats(drafting, self.profile)
         return text
 
+    @property
+    def for_baseline(self) -> str:
+        """How to make a plain run, in words that cannot be taken for the advice not to speculate."""
+        return f"# For this one run, {ENGINES[self.engine].off if self.engine else 'give no drafter'}."
+
     def at(self, k: int, variant: Variant) -> str | None:
         """k = 0 is plain decoding. Flags that cannot be given never stop the advice: a note says why."""
         if not k and not self.engine:

@@ -18,7 +18,7 @@ class Trial(NamedTuple):
     fixed_length: bool = False  # whether to switch p-min off for it
 
 
-_PLAIN = Trial(0, "No speedup is known without the same prompts and load at plain decoding.")
+_PLAIN = Trial(0, "Time the same prompts and load with no speculation, and give that log as --baseline.")
 
 
 def beside_fastest(rows: pd.DataFrame) -> Trial | None:

@@ -127,7 +127,8 @@ def advise(as_json: bool, plot: str | None, baseline: tuple[str, ...], **argumen
     """Choose a draft length from an engine's log or a table of runs.
 
     Give the log of a run with speculation in vLLM, SGLang or llama.cpp, or a table of your timings. With neither, give
-    the run's figures as options. The speedups are estimates, and each comes with a range.
+    the run's figures as options. The speedups are estimates, and each comes with a range. To pipe a log in, name it as
+    /dev/stdin.
 
     \b
     Examples:

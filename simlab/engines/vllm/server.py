@@ -130,7 +130,11 @@ def _timed(run: Run, windows: list[_Window], interval_s: float | None) -> Run:
     busy = [window for window in windows if window.speed]
     steady = [window for window in busy if window.steady] or [window for window in busy if window.no_arrivals]
     if not steady:
-        return run
+        reason = (
+            f"The load in {run.source} changes between one line of throughput and the next, so they give no time. "
+            "Give a longer stretch of the log, in which 'Running' holds still."
+        )
+        return run.with_caveat(reason) if busy else run
     loads = Counter(window.running for window in steady)
     load = loads.most_common(1)[0][0]
     steady = [window for window in steady if window.running == load]
