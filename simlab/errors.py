@@ -101,3 +101,8 @@ def explain_invalid(error: Any, known: Iterable[str]) -> str:
         else:
             parts.append(item["msg"].removeprefix("Value error, "))
     return " ".join(parts)
+
+
+def number_of(count: int, noun: str) -> str:
+    """As in "1 prompt" and "1,200 prompts"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

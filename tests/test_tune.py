@@ -87,6 +87,17 @@ def test_the_time_is_bounded_and_a_second_run_goes_on(machine, monkeypatch):
     assert sum("--minutes allows more" in note for note in result.notes) == 3  # prompts, stacks, repeats
 
 
+def test_a_run_that_timed_nothing_says_how_to_go_on(machine, monkeypatch, run, no_figures):
+    command = (*machine.command, "--limit", 2, "--max-new-tokens", 24, "--depth", 3, "--repeats", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Stopwatch, "compare", lambda *_: ({}, 0))
+        first = run(*command)
+    assert "on 1 prompt. Predicted these for 1 other, with no time" in first.stdout
+    assert "run the same command again" in first.stderr and "1 prompts" not in first.stderr
+    second = run(*command)
+    assert "Timed these on 1 other, in 1 repeat:" in second.stdout and "Resuming" in second.stderr
+
+
 def test_a_repeat_with_a_longer_text_is_not_taken_for_a_slower_one():
     """Plain decoding takes 20 ms a token, and the setting 10. One request has no token to time in some repeats."""
     lengths = [[(41, 1), (11, 1)], [(41, 1), (41, 21)], [(41, 1), (41, 1)]]  # by repeat, setting and request

@@ -7,6 +7,7 @@ import click
 import simlab
 from simlab.cli import gguf, options as o
 from simlab.cli.output import print_json, print_table, say
+from simlab.errors import number_of
 
 _COLUMNS = {
     "kind": ("setting", ""),
@@ -51,10 +52,11 @@ def tune(as_json: bool, **arguments: Any) -> None:
     if as_json:
         print_json(result.to_dict())
         return
-    counts = f"Replayed {len(result.replayed):,} settings on {len(result.chosen_on)} prompts."
-    say(
-        counts + f" Timed these on {len(result.timed_on)} others, in {result.repeats} repeats:\n" * bool(result.repeats)
-    )
+    others = number_of(len(result.timed_on), "other")
+    timing = f"Timed these on {others}, in {number_of(result.repeats, 'repeat')}"
+    if not result.repeats:
+        timing = f"Predicted these for {others}, with no time left to measure them"
+    say(f"Replayed {len(result.replayed):,} settings on {number_of(len(result.chosen_on), 'prompt')}. {timing}:\n")
     print_table(
         [row | {"kind": flags_label(row["kind"], row["settings"])} for row in result.to_dict()["timed"]], _COLUMNS
     )

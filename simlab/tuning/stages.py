@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from simlab.errors import SimlabError, SimlabWarning
+from simlab.errors import SimlabError, SimlabWarning, number_of
 from simlab.files import OutputFolder, unwatched
 from simlab.hardware.from_server import ROOM_TOKENS, measure_server
 from simlab.hardware.profile import Profile, load_profile, make_profile
@@ -102,19 +102,21 @@ class Stages:
         seconds = self.end_s("timing") - max(time.monotonic(), self.end_s("search") * self.models.has_head)
         timed = self.as_many_as_fit(items[:most], profile, repeats * _MOST_TIMED_SETTINGS, seconds)
         if len(timed) < most:
-            self.notes.append(f"There was time to run the settings on {len(timed)} prompts. --minutes allows more.")
+            self.notes.append(
+                f"There was time to run the settings on {number_of(len(timed), 'prompt')}. --minutes allows more."
+            )
         return items[len(timed) :], timed
 
     def choose(self, trace: Trace, profile: Profile, items: list[Item]) -> tuple[list[Candidate], Search, list[str]]:
         """The settings to time, the search behind them, and what explains a head's times."""
-        self.tell(f"Replaying every setting on {len(items)} prompts.")
+        self.tell(f"Replaying every setting on {number_of(len(items), 'prompt')}.")
         search, why = Search(trace, profile, self.models, self.end_s("search")), []
         finalists = search.finalists()
         if not search.is_whole:
             self.notes.append("There was no time to replay every stack of drafters. --minutes allows more.")
         if self.models.has_head:
             some = self.as_many_as_fit(items, profile, MOST_RUNS + 1, self.end_s("search") - time.monotonic())
-            self.tell(f"Running the head at a few lengths on {len(some)} prompts.")
+            self.tell(f"Running the head at a few lengths on {number_of(len(some), 'prompt')}.")
             advice = fit_head(self.watch, some, self.end_s("search"), self._show)
             finalists = head_finalists(self.watch, advice, next(iter(finalists), None)) + finalists
             why = ["On the prompts that the head was fitted to:", *advice.why] if advice.why else []

@@ -13,7 +13,7 @@ from simlab import bundled
 from simlab.engines.llamacpp.build import ServerFlags
 from simlab.engines.llamacpp.models import Models
 from simlab.engines.llamacpp.process import OutOfTime
-from simlab.errors import SimlabError, checks_options
+from simlab.errors import SimlabError, checks_options, number_of
 from simlab.files import OutputFolder, PathLike, guarded, write_text
 from simlab.hardware.profile import Profile
 from simlab.limits import MAX_REQUEST_TOKENS, check_range
@@ -70,11 +70,17 @@ def _tuned(stages: Stages, prompts: list[Prompt], repeats: int, show: bool) -> T
     candidates, search, why = stages.choose(_part(trace, chosen_on), profile, chosen_on)
     speedups = (1, *(one.estimate or 1 for one in candidates))
     minutes = repeats * sum(stages.run_s(timed_on, profile) / speedup for speedup in speedups) / 60
-    stages.tell(f"Timing {len(speedups)} settings on {len(timed_on)} other prompts: about {minutes:.1f} minutes.")
+    others = number_of(len(timed_on), "other prompt")
+    stages.tell(f"Timing {len(speedups)} settings on {others}: about {minutes:.1f} minutes.")
     measured, done = stages.watch.compare(
         [x.settings for x in candidates], timed_on, repeats, stages.end_s("timing"), show
     )
-    if done < repeats:
+    if not done:
+        stages.notes.append(
+            "The time ran out before the settings were timed, so every figure is an estimate. The recording and the "
+            "profile are kept: run the same command again to go on to the timing."
+        )
+    elif done < repeats:
         stages.notes.append(f"There was time for {done} of the {repeats} timed repeats. --minutes allows more.")
     tokens = [sum(len(item.output) for item in items) for items in (timed_on, chosen_on)]
     timed = with_expected(_table(candidates, measured, _part(trace, timed_on), profile), tokens[0] / sum(tokens))
