@@ -147,3 +147,13 @@ def test_a_figure_of_0_is_refused_and_not_replaced(given):
 def test_no_benchmark_file_is_refused():
     with pytest.raises(simlab.SimlabError, match="at least one file"):
         simlab.profile_from_bench([])
+
+
+@pytest.mark.parametrize(("spread", "is_noisy"), [(0.3, True), (0.1, False)])
+def test_a_noisy_profile_says_so_when_it_is_made_and_when_it_is_used(run, write, monkeypatch, spread, is_noisy):
+    text = f"draft_ms = 1\ntarget_ms = 10\n[verify_ms]\n8 = 12\n[spread]\ntarget = {spread}\n"
+    measured = simlab.load_profile(write("measured.toml", text))
+    monkeypatch.setattr(simlab, "measure_profile", lambda *_, **__: measured)
+    made = run("profile", "--target", "model", "--out", "p.toml")
+    used = run("sweep", LIVE, "--hardware", "p.toml", "--policy", "static:k=2")
+    assert [f"spread by {spread:.0%}" in result.stderr for result in (made, used)] == [is_noisy] * 2

@@ -16,6 +16,7 @@ _SYNTHETIC = "This trace is synthetic: a model of acceptance, not a recording."
 _INTERPRETED = "runs interpreted, which is slower, as it does not compile"
 _IN_FOLDS = "and each prompt scored by a fit that left it out"
 _ORACLE = "'oracle' sees the future. It is a bound for policies with its cap, not a policy that can run."
+_NOISY_SPREAD = 0.2  # a rule of thumb: the bundled profile from a shared machine has 0.13
 _GGUF_ENDING = re.compile(r"([-._](i?q\d\w*|b?f16|f32))?\.gguf$", re.IGNORECASE)
 
 
@@ -34,6 +35,16 @@ def _unquantised(name: str | None) -> str:
 def _unmeasured(profile: Profile) -> list[str]:
     note = f"'{profile.name}' is estimated, not measured. `simlab profile` measures a machine."
     return [note] * (profile.basis == "estimated")
+
+
+def noise_caveats(profile: Profile) -> list[str]:
+    """A caveat if the target's passes were timed so unevenly that the verify curve's shape may be chance."""
+    spread = profile.spread.get("target", 0)
+    note = (
+        f"'{profile.name}' is noisy: the times of one and the same pass spread by {spread:.0%}, which can change the "
+        "order of the settings. Close other programs, and measure it again."
+    )
+    return [note] * (spread > _NOISY_SPREAD)
 
 
 def batch_caveats(profile: Profile, size: int, cost: Cost) -> list[str]:
@@ -56,7 +67,7 @@ def batch_caveats(profile: Profile, size: int, cost: Cost) -> list[str]:
 
 
 def profile_caveats(profile: Profile, options: Options, longest_drafted: int, cost: Cost) -> list[str]:
-    notes, name, size = _unmeasured(profile), f"'{profile.name}'", options.batch_size
+    notes, name, size = _unmeasured(profile) + noise_caveats(profile), f"'{profile.name}'", options.batch_size
     if profile.is_flat and not any(level.verify_ms for level in profile.batch.values()):
         notes.append(
             f"{name} is flat: it takes a verify pass to cost the same at any draft length, which on real machines is "
