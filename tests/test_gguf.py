@@ -27,6 +27,11 @@ def test_the_profile_finds_the_servers_own_times(machine):
     assert models == [True, True, False] * 2  # the repeats are interleaved
 
 
+def test_one_repeat_corrects_no_pass_as_it_cannot_show_its_noise(machine):
+    profile = simlab.profile_gguf(machine.target, machine.drafter, llamacpp=machine.folder, repeats=1)
+    assert fake.FIXED_MS and profile.catchup(4) == pytest.approx(fake.catchup_ms(4))
+
+
 def test_the_users_flags_pass_through_and_servers_listen_on_loopback(machine, monkeypatch, run):
     monkeypatch.setenv("LLAMA_ARG_HOST", "elsewhere")
     monkeypatch.setenv("LLAMA_ARG_SPEC_TYPE", "ngram-simple")

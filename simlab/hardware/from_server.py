@@ -132,9 +132,13 @@ def _levels(parts: list[Samples]) -> tuple[dict[int, float], np.ndarray, float]:
 
 
 def _beyond_noise(values: np.ndarray) -> float:
-    """The mean of the repeats, shrunk to zero as far as their scatter could explain it."""
-    mean = float(values.mean())
-    variance = float(values.var(ddof=1)) / len(values) if len(values) > 1 else 0.0
+    """The mean of the repeats, shrunk to zero as far as their scatter could explain it.
+
+    One repeat has no scatter to judge by, so all of it may be noise.
+    """
+    if len(values) < 2:
+        return 0.0
+    mean, variance = float(values.mean()), float(values.var(ddof=1)) / len(values)
     return mean * max(1 - variance / mean**2, 0) if mean else 0.0
 
 
