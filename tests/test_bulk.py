@@ -5,6 +5,8 @@ import json
 import pickle
 import pickletools
 import random
+import subprocess
+import sys
 
 import pyarrow as pa
 import pytest
@@ -78,6 +80,38 @@ def test_an_odd_request_ends_as_it_does_the_plain_way(write, monkeypatch, old, n
     assert outcome(path) == plainly(path, monkeypatch)
 
 
+@pytest.mark.parametrize("key", ['size in "B"', "C:\\runs", "a\tb", ""])
+def test_a_key_of_any_spelling_is_kept(write, key):
+    path = write("t.jsonl", as_lines({"simlab_trace": 1}, json.loads(SECOND) | {key: 7}))
+    assert next(iter(simlab.load_trace(path).requests()))[key] == 7
+
+
+@pytest.mark.parametrize(
+    ("signals", "cause"),
+    [
+        ({"top p": 1}, "must be a list of numbers"),
+        ({"branches": 0}, "'branches' is no list"),
+        *(({name: 0}, f"signal '{name}' has the name of another part") for name in ("id", "draft", "text", "size")),
+    ],
+)
+def test_a_header_whose_signals_do_not_fit_is_refused_both_ways(write, monkeypatch, signals, cause):
+    request = json.loads(SECOND) | {"top p": [1, 2], "branches": {}}
+    path = write("t.jsonl", as_lines({"simlab_trace": 1, "signals": signals}, request))
+    assert outcome(path) == plainly(path, monkeypatch) and cause in outcome(path)
+
+
+def test_a_trace_is_read_and_saved_as_python_exits(tmp_path):
+    script = f"""
+import atexit
+from simlab.traces import trace
+trace._BULK_BYTES = 0
+atexit.register(lambda: trace.load_trace({str(LIVE)!r}).save({str(tmp_path / "t.parquet")!r}))
+"""
+    assert not subprocess.run([sys.executable, "-c", script], capture_output=True).stderr
+    assert outcome(tmp_path / "t.parquet")[0] == outcome(LIVE)[0]
+    assert len(simlab.load_trace(tmp_path / "t.parquet")) == len(REQUESTS)
+
+
 @pytest.mark.parametrize("name", ["random", "block", "dspark", "vllm-rounds"])
 def test_damaged_traces_end_as_they_do_the_plain_way(write, monkeypatch, name):
     header, requests = random_requests(0, count=2)
@@ -99,7 +133,8 @@ def test_text_columns_are_arrows_own(values):
 
 
 def test_failfasts_text_reads_as_python_reads_it():
-    for text in (path.read_text() for path in DATA.rglob("48.txt")):
+    edited = ["{'stats_each_round': [{'a': [1, 2,], 'b': 1.},]}", "{'stats_each_round': [],\n 'stats_each_round': [1]}"]
+    for text in (*edited, *(path.read_text() for path in DATA.rglob("48.txt"))):
         assert failfast._from_text(text) == ast.literal_eval(text)
 
 

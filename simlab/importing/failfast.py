@@ -1,6 +1,7 @@
 """FailFast's pickles and their .txt twins: pickles/<target>/<dataset>/<problem>/<drafter>/<budget>.pickle."""
 
 import ast
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -27,10 +28,12 @@ def matches(path: Path, head: str) -> bool:
 def _from_text(text: str) -> Any:
     """Python reads its own literals slowly, so the rounds are read as the JSON that they all but are."""
     text = text[text.find("{") :].rstrip()
-    if not (found := _PRINTED_ROUNDS.search(text)):
-        return ast.literal_eval(text)
-    rest = ast.literal_eval(text[: found.start(1)] + "\n" * found[1].count("\n") + "[]" + text[found.end(1) :])
-    return rest | {"stats_each_round": json.loads(found[1].replace("'", '"').replace("None", "null"))}
+    if text.count("stats_each_round") == 1 and (found := _PRINTED_ROUNDS.search(text)):
+        with contextlib.suppress(json.JSONDecodeError):  # Python also allows [1, 2,] and 1., as a formatter may write
+            rounds = json.loads(found[1].replace("'", '"').replace("None", "null"))
+            rest = text[: found.start(1)] + "\n" * found[1].count("\n") + "[]" + text[found.end(1) :]
+            return ast.literal_eval(rest) | {"stats_each_round": rounds}
+    return ast.literal_eval(text)
 
 
 def _load(path: Path) -> Any:

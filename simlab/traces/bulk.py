@@ -9,7 +9,7 @@ import itertools
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ from simlab.traces.columns import arrow_lists, arrow_numbers, ends_of
 from simlab.traces.forms.autoregressive import are_positions
 from simlab.traces.header import Header
 from simlab.traces.row_group import RowGroup, numbers_of
+from simlab.traces.threads import Threads
 
 _THREADS = 2
 _MOST_HELD_CHARS = 2**28  # of one row group's lines
@@ -53,8 +54,11 @@ def _decoder(drafted: list[str], others: list[str]) -> Any:
         fields = [(name, msgspec.Raw, msgspec.Raw()) for name in names]
         return msgspec.defstruct("Holder", [*fields, *further], rename=names, forbid_unknown_fields=True, gc=False)
 
-    branch = holder(drafted)
-    return msgspec.json.Decoder(holder(drafted + others, ("branches", dict[str, branch], {})))  # type: ignore[valid-type]
+    try:
+        branch = holder(drafted)
+        return msgspec.json.Decoder(holder(drafted + others, ("branches", dict[str, branch], {})))  # type: ignore[valid-type]
+    except ValueError:  # msgspec takes no key that JSON has to escape
+        raise Irregular from None
 
 
 def _numbers(holders: list[Any], index: int) -> tuple[np.ndarray, pa.Array]:
@@ -98,6 +102,8 @@ def _completed(header: Header, bare: RowGroup, drafts: _Drafts) -> RowGroup:
 def pack_lines(header: Header, keys: Iterable[str], lines: Iterable[tuple[str, str]]) -> Iterator[RowGroup]:
     """The row groups that `encode.pack` would make of these lines, each of which comes behind its place. `keys` are
     those of the first request."""
+    if any(header.signals.values()):
+        raise Irregular  # a signal with a list for each token
     drafted, drafts = ["draft", *header.signals], _Drafts()
     others = [key for key in dict.fromkeys(["id", "group", "text", *keys]) if key not in (*drafted, "branches")]
     decode, names = _decoder(drafted, others).decode, [f"at{len(drafted) + index}" for index in range(len(others))]
@@ -122,7 +128,7 @@ def pack_lines(header: Header, keys: Iterable[str], lines: Iterable[tuple[str, s
             yield where, fields | {"draft": []}
 
     waiting: deque[Future[RowGroup]] = deque()
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with Threads(_THREADS) as threads:
         for bare in encode.pack(header.model_copy(update={"signals": {}}), bare_requests()):
             waiting.append(threads.submit(_completed, header, bare, drafts))
             drafts = _Drafts()

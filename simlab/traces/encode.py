@@ -1,6 +1,7 @@
 """Requests in the open form, packed into row groups."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -59,7 +60,12 @@ def with_signals_of(first: Record, header: Header) -> Header:
             f"{where}: the signals have {numbers:,} numbers a token, over the limit of {MAX_SIGNAL_NUMBERS:,}. "
             "Keep fewer."
         )
-    return header.model_copy(update={"signals": signals})
+    header = header.model_copy(update={"signals": signals})
+    names = Counter(header.form.schema().names)
+    for signal in signals:
+        if any(names[column] > 1 for column in header.form.signal_columns(signal)):
+            raise SimlabError(f"{where}: the signal '{signal}' has the name of another part of a request. Rename it.")
+    return header
 
 
 class _Packer:

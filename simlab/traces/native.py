@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,6 +15,7 @@ from simlab.records import Record, parse_json
 from simlab.traces.encode import pack, with_signals_of
 from simlab.traces.header import Header, parse_header
 from simlab.traces.row_group import RowGroup
+from simlab.traces.threads import Threads
 
 _HEADER_KEY = b"simlab"
 
@@ -50,7 +50,7 @@ def write_row_groups(path: Path, header: Header, row_groups: Iterable[RowGroup])
     options = {"compression": "zstd", "use_dictionary": False, "use_byte_stream_split": floats or False}
     with (
         parquet.ParquetWriter(path, schema, write_statistics=False, write_page_checksum=True, **options) as writer,
-        ThreadPoolExecutor(1) as beside,  # compresses one row group while the next is read
+        Threads(1) as beside,  # compresses one row group while the next is read
     ):
         written = beside.submit(lambda: None)
         for row_group in row_groups:
