@@ -134,3 +134,10 @@ def test_the_bundled_head_gives_its_documented_figures(policy, tokens_per_round)
 def test_a_mistyped_header_key_is_pointed_out():
     with pytest.warns(simlab.SimlabWarning, match="Did you mean 'max_new_tokens'"):
         simlab.Trace.from_requests({"max_new_token": 64}, REQUESTS)
+
+
+@pytest.mark.parametrize(("written", "size"), [(8, 8), (8.0, 8), (8.5, None), (True, None), (float("nan"), None)])
+def test_a_headers_size_is_any_whole_number(written, size):
+    request = {"id": 1, "rounds": [{"drafted": 2, "accepted": 1}]}
+    header = simlab.Trace.from_requests({"kind": "rounds", "longest_draft": written}, [request]).header
+    assert repr(header.get("longest_draft")) == repr(size)

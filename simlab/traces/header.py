@@ -83,7 +83,7 @@ class Header(BaseModel):
 
 
 def _is_size(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**31
+    return type(value) in (int, float) and 0 <= value < 2**31 and value == int(value)
 
 
 def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
@@ -92,8 +92,9 @@ def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
     A `method` that is no text, `trees` that are no list, or a size that is no whole number, are the user's own notes
     from before those keys had a meaning, and are kept beside them.
     """
-    odd = {key for key in _FURTHER_SIZES if not _is_size(fields.get(key, 0))}
-    fields = {f"{key}_note" if key in odd else key: value for key, value in fields.items()}
+    sizes = {key: int(fields[key]) for key in _FURTHER_SIZES if _is_size(fields.get(key))}  # pandas may write 8 as 8.0
+    odd = set(_FURTHER_SIZES) - set(sizes)
+    fields = {f"{key}_note" if key in odd else key: value for key, value in fields.items()} | sizes
     if not isinstance(fields.get("trees", ()), list | tuple):
         fields = fields | {"trees": (), "trees_note": fields["trees"]}
     method, name = fields.get("method"), str(fields.get("drafter"))
