@@ -98,3 +98,8 @@ for target in ("missing.gguf", "gpt2"):
 def test_a_sweep_with_trees_prints_the_tokens_a_round(run):
     arguments = ("sweep", "smollm2-135m-eagle3", "--policy", "tree:topk=2,steps=3,nodes=4", "--hardware", A6000)
     assert f" {run.json(*arguments)['rows'][0]['tokens_per_round']:.2f}" in run(*arguments).stdout
+
+
+def test_help_lists_a_command_that_a_program_adds(run, monkeypatch):
+    monkeypatch.setitem(cli.commands, "mine", click.Command("mine", help="Do my own thing."))
+    assert re.search(r"Other commands:\n  mine +Do my own thing", run("--help").output)

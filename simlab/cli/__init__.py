@@ -23,7 +23,9 @@ class _Simlab(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
-        for job, names in JOBS.items():
+        listed = {name for names in JOBS.values() for name in names}
+        added = [name for name in self.commands if name not in listed]  # by a program that extends this group
+        for job, names in (JOBS | {"Other commands": added} if added else JOBS).items():
             with formatter.section(job):
                 formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(99)) for name in names])
 
