@@ -10,6 +10,7 @@ MAX_PROMPT_TOKENS = 16_777_216
 MAX_GRID_SETTINGS = 100_000
 MAX_LINE_CHARS = 256 * 2**20
 MAX_DOCUMENT_BYTES = 512 * 2**20  # a file that has to be read whole, such as one JSON array
+MAX_TOML_DEPTH = 32
 # A packed file may unpack to this many times its size, or else to the size below for its kind.
 MAX_UNPACKING_RATIO = 200
 MAX_UNPACKED_TEXT_BYTES = 64 * 2**20

@@ -5,6 +5,7 @@ import json
 import random
 import re
 
+import pyarrow as pa
 import pytest
 from fuzzing import (
     CALIBRATION,
@@ -43,6 +44,7 @@ def read_spec(path):
             simlab.read_runs,
             b"Speculative metrics: speculative tokens: " + HUGE + b", draft tokens: 3, Number of emitted tokens: 1",
         ),
+        (simlab.load_profile, b"[batch" + b".a" * 2000 + b"]"),
         (simlab.import_logs, b"\x80\x04}r\xff\xff\xff\x7f."),  # a pickle whose memo would take gigabytes
         (simlab.read_runs, b"k,tok_s,acceptance_rate\n2,1e-320,0.7\n"),  # a token's time was infinite
         (read_gguf, gguf_header().replace(b"eos_token_id\x04", b"eos_token_id\x06")),  # an id that is no whole number
@@ -77,6 +79,13 @@ def test_a_native_trace_whose_other_keys_are_damaged(tmp_path, extra):
     parquet.write_table(table.set_column(table.num_columns - 1, "extra", [[extra]]), tmp_path / "t.parquet")
     with pytest.raises(simlab.SimlabError, match="row 1.*column 'extra'"):
         simlab.replay(tmp_path / "t.parquet", "confidence", **TIMES)
+
+
+def test_a_native_trace_with_no_id(tmp_path):
+    table = parquet.read_table(STORED / "tokens.parquet")
+    parquet.write_table(table.set_column(0, "id", pa.nulls(len(table), pa.string())), tmp_path / "t.parquet")
+    with pytest.raises(simlab.SimlabError, match="row 1: no 'id'"):
+        simlab.merge_traces([tmp_path / "t.parquet"])
 
 
 def test_a_headers_further_keys_of_the_wrong_type():

@@ -19,7 +19,7 @@ from simlab.files.guard import current_operation, guarded, note_input
 from simlab.files.names import PathLike, plain_name
 from simlab.files.output import cause, scratch_folder, writing_scratch
 from simlab.files.unpacking import check_compressed
-from simlab.limits import MAX_DOCUMENT_BYTES, MAX_LINE_CHARS
+from simlab.limits import MAX_DOCUMENT_BYTES, MAX_LINE_CHARS, MAX_TOML_DEPTH
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CHUNK_BYTES = 2**17
@@ -154,9 +154,16 @@ def read_text(path: PathLike, *, strict: bool = False) -> str:
 def read_toml(path: PathLike) -> dict[str, Any]:
     text = read_text(path)
     try:
-        return tomllib.loads(text)
+        fields = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SimlabError(
             f"{path} is not valid TOML: {error}. Write 'key = value' lines, with a point in decimals, "
             "quotes round text and # before a title."
         ) from None
+    level: list[Any] = [fields]
+    for _ in range(MAX_TOML_DEPTH + 1):
+        holders = (item for item in level if isinstance(item, dict | list))
+        level = [item for holder in holders for item in (holder.values() if isinstance(holder, dict) else holder)]
+    if level:
+        raise SimlabError(f"{path} has tables or lists within each other past the limit of {MAX_TOML_DEPTH} levels.")
+    return fields

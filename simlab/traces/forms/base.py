@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
+from simlab.errors import SimlabError
 from simlab.limits import MAX_PROMPT_TOKENS, MAX_REQUEST_TOKENS
 from simlab.traces import checks
 from simlab.traces.columns import Columns
@@ -114,6 +115,8 @@ class Form:
 
     def check(self, row_group: RowGroup) -> None:
         """Refuse the first inconsistency among the columns that the row group holds."""
+        if "id" in row_group and row_group.table["id"].null_count:
+            raise SimlabError(f"{row_group.place(row_group.table['id'].to_pylist().index(None))}: no 'id'.")
         for column in self.token_columns:
             if column in row_group:
                 checks.in_range(row_group, column, 0, 2**31, "but it cannot be negative.")
