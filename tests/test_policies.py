@@ -114,7 +114,8 @@ def test_a_policy_reads_further_signals():
     assert not any("interpreted" in note for note in result.notes)
 
 
-def test_hf_adaptive_picks_scikit_learns_threshold():
+@pytest.mark.parametrize("factor", [1, 0.5, 2])  # by which a subclass moves the threshold after each round
+def test_hf_adaptive_picks_scikit_learns_threshold(factor):
     roc_curve = pytest.importorskip("sklearn.metrics").roc_curve
     from simlab.policies.base import fresh_copy
 
@@ -124,13 +125,14 @@ def test_hf_adaptive_picks_scikit_learns_threshold():
         drafted = random.random(random.integers(1, 5)).round(2)
         for view.length, view.confidence in enumerate(drafted, 1):
             policy.stop(view)
-        view.accepted = int(random.integers(len(drafted) + 1))
+        view.accepted = int((random.random(len(drafted)) < drafted).cumprod().sum())
         policy.update(view)
         scores += drafted[: view.accepted + 1].tolist()
         labels += ([1] * view.accepted + [0])[: len(drafted)]
         if len(scores) > 5 and len(set(labels)) == 2:
             fpr, tpr, thresholds = roc_curve(labels, scores)
             assert policy.threshold == thresholds[np.argmin(fpr + 3 * (1 - tpr))]
+            policy.threshold *= factor
 
 
 def rescanned_rounds(confidence, right, threshold, cap):

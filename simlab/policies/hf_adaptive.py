@@ -98,7 +98,8 @@ def _take_best_cut(tree: Any) -> None:
                 bound = misses - slope * hits + _ROUNDING
                 cost = misses / tree.misses + 3 * (1 - hits / tree.hits)
                 if cost < least_cost:
-                    least_cost, tree.threshold = cost, tree.scores[node]
+                    least_cost = cost
+                    tree.threshold = tree.cut = tree.scores[node]
                     tree.passed_hits, tree.passed_misses = hits, misses
             node = int(tree.lower[node])
         else:
@@ -116,7 +117,8 @@ class HfAdaptive(Policy):
     max: int = length_param(20, "longest draft")
     hits: int = state(0)  # the samples so far: accepted tokens, and each draft's first rejected one
     misses: int = state(0)
-    passed_hits: float = state(0.0)  # those of them that the threshold lets pass
+    cut: float = state(0.0)  # the last best one. A subclass may move the threshold away from it
+    passed_hits: float = state(0.0)  # the samples that it lets pass
     passed_misses: float = state(0.0)
     slope: float = state(0.0)
     root: int = state(0)
@@ -143,7 +145,7 @@ class HfAdaptive(Policy):
             score, hit = self.scores[first + index], int(index < draft.accepted)
             _insert(self, score, hit)
             self.hits, self.misses = self.hits + hit, self.misses + 1 - hit
-            if score >= self.threshold:
+            if score >= self.cut:
                 self.passed_hits, self.passed_misses = self.passed_hits + hit, self.passed_misses + 1 - hit
         if self.threshold and self.hits and self.misses and self.hits + self.misses > 5:
             _take_best_cut(self)
