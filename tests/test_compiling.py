@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -49,6 +50,17 @@ def test_a_full_disk_or_a_damaged_cache_gives_no_stale_code(write, tmp_path):
     assert run_script(path) == (["22", "1"], False)
     next(tmp_path.rglob("*.nbc")).write_bytes(b"")
     assert run_script(path) == (["22", "0"], False)
+
+
+def test_kept_code_is_dropped_when_what_it_imports_changes(write, tmp_path):
+    package = shutil.copytree(ROOT / "simlab", tmp_path / "simlab", ignore=shutil.ignore_patterns("__pycache__"))
+    inner = "from simlab.compiling import jitable\nfrom simlab.leaf import VALUE\ninner = jitable(lambda: VALUE)"
+    (package / "between.py").write_text(inner)
+    path, answers = write("a.py", "from simlab.between import inner" + SCRIPT.format("inner()")), []
+    for value in (1, 22, 22):
+        (package / "leaf.py").write_text(f"VALUE = {value}")
+        answers.append(run_script(path)[0])
+    assert answers == [["1", "0"], ["22", "0"], ["22", "1"]]
 
 
 def test_kept_code_runs_without_numbas_compiler(write):

@@ -9,6 +9,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 
+from simlab.compiling.sources import checksum
 from simlab.errors import warn
 
 _UNCACHED = "Compiled code cannot be kept, so every run compiles it again. Set NUMBA_CACHE_DIR to a folder with room."
@@ -16,6 +17,12 @@ _UNCACHED = "Compiled code cannot be kept, so every run compiles it again. Set N
 
 class _OptionalCache(FunctionCache):
     """A cache that cannot be read is a miss, and one that cannot be written is done without."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        with contextlib.suppress(OSError):  # a program that is packed into one file has no sources
+            kept = self._cache_file
+            kept._source_stamp = kept._source_stamp, checksum(Path(function.__code__.co_filename))
 
     def _forget(self) -> None:
         # numba writes the index first. Left alone, it could name a file that holds an older version's code.

@@ -18,6 +18,7 @@ from typing import Any, cast
 import numpy as np
 
 from simlab.compiling import Compilable, jitable, njit
+from simlab.compiling.sources import checksum
 from simlab.drafters import reuse, table
 from simlab.drafters.kernels import Kernels
 from simlab.drafters.table import ENDLESS, OF_THE_DRAFT, DraftTable
@@ -187,7 +188,7 @@ class Compiled:
             files = [*(Path(str(module.__file__)) for module in modules), *self.more_sources]
             if kernels:  # a kernel may call those of other files
                 files += [Path(stacking.__file__), *sorted(Path(table.__file__).parent.glob("*.py"))]
-            sources = b"".join(file.read_bytes() for file in files)
+            sources = b"".join(file.read_bytes() for file in files) + checksum(files[0]).encode()
             sources += repr([own and [each.__module__ for each in own] for own in kernels]).encode()
             sources += repr(_array_shapes(policy)).encode()
             tag = f"{cls.__name__}{'_reusing' * found.reuses}_{hashlib.sha256(sources).hexdigest()[:12]}"
