@@ -16,7 +16,7 @@ def test_recommendations_stay_within_the_engine(run, engine):
     name = "my drafter; rm -rf $HOME'.gguf"
     result = run.json("recommend", LIVE, "--hardware", A6000, "--engine", engine, "--drafter-model", name)
     policy = simlab.parse_policy(result["policy"])
-    assert result["speedup"] == pytest.approx(simlab.replay(LIVE, policy, A6000).speedup, rel=1e-14)
+    assert result["speedup"] == simlab.replay(LIVE, policy, A6000).speedup
     assert result["speedup_low"] < result["speedup"] < result["speedup_high"] and result["near_ties"]
     assert any("flat" in note for note in result["notes"]) and any("another engine" in n for n in result["notes"]) == (
         engine != "vllm"

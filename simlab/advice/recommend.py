@@ -24,6 +24,7 @@ from simlab.serving.sweep import loads_of
 from simlab.statistics.resampling import Resampler, widen
 from simlab.sweeps.job import Decoding, as_met
 from simlab.sweeps.metrics import AT, figures
+from simlab.sweeps.replay import replay_setting
 from simlab.sweeps.results import announce, caveats_of, fastest_rows
 from simlab.sweeps.running import Scores, score_trace
 from simlab.sweeps.workers import workers
@@ -153,6 +154,9 @@ def _search(
     if not found:
         raise refusals[0]
     (best, scores, drafting), *others = sorted(found, key=lambda item: (-item[0].speedup, -_fastest(item[1])))
+    if best.speculate:  # the search pools counts before it prices them, which can change the last digit of `replay`'s
+        chosen = next(setting for setting in scores.policies if setting.spec == best.policy)
+        best.speedup = replay_setting(trace, chosen, profile, scores.job.options).speedup
     close = [other for other, *_ in others if other.speculate and other.speedup >= NEAR * best.speedup]
     best.near_ties += [{"policy": other.policy, "speedup": other.speedup, "drafter": other.drafter} for other in close]
     best.near_ties = sorted(best.near_ties, key=lambda tie: -tie["speedup"])[:MOST_TIES]
