@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import fake_llama_server as fake
 import pytest
@@ -15,6 +16,7 @@ from fake_machine import PROMPTS, machine_fixture, write_model  # noqa: F401
 import simlab
 from simlab.engines.llamacpp.build import Build
 from simlab.engines.llamacpp.gguf import Gguf
+from simlab.hardware import from_server
 
 
 def test_the_profile_finds_the_servers_own_times(machine):
@@ -27,9 +29,13 @@ def test_the_profile_finds_the_servers_own_times(machine):
     assert models == [True, True, False] * 2  # the repeats are interleaved
 
 
-def test_one_repeat_corrects_no_pass_as_it_cannot_show_its_noise(machine):
-    profile = simlab.profile_gguf(machine.target, machine.drafter, llamacpp=machine.folder, repeats=1)
-    assert fake.FIXED_MS and profile.catchup(4) == pytest.approx(fake.catchup_ms(4))
+@pytest.mark.parametrize(("beyond_ms", "repeats", "kept_ms"), [(3, 1, 3), (-3, 1, 0), (-3, 2, -3)])
+def test_one_repeat_cannot_make_a_round_cheaper_than_its_passes(beyond_ms, repeats, kept_ms):
+    verify = {1: 20.0, 2: 22.0, 4: 26.0}
+    rounds = {width: [verify[width] + 5 + (width - 1) * 2 + beyond_ms] for width in (2, 4)}
+    repeat = SimpleNamespace(catchup={1: [5], 4: [5]}, draft={1: [2]}, modelled=rounds, draft_prefill_token_ms=0)
+    found = from_server._drafter_fields([repeat] * repeats, verify)
+    assert (found["draft_ms"], found["catchup_ms"][4]) == pytest.approx((2, 5 + kept_ms))
 
 
 def test_the_users_flags_pass_through_and_servers_listen_on_loopback(machine, monkeypatch, run):

@@ -132,13 +132,9 @@ def _levels(parts: list[Samples]) -> tuple[dict[int, float], np.ndarray, float]:
 
 
 def _beyond_noise(values: np.ndarray) -> float:
-    """The mean of the repeats, shrunk to zero as far as their scatter could explain it.
-
-    One repeat has no scatter to judge by, so all of it may be noise.
-    """
-    if len(values) < 2:
-        return 0.0
-    mean, variance = float(values.mean()), float(values.var(ddof=1)) / len(values)
+    """The mean of the repeats, shrunk to zero as far as their scatter could explain it."""
+    mean = float(values.mean())
+    variance = float(values.var(ddof=1)) / len(values) if len(values) > 1 else 0.0
     return mean * max(1 - variance / mean**2, 0) if mean else 0.0
 
 
@@ -153,6 +149,9 @@ def _drafter_fields(repeats: list[_Repeat], verify: dict[int, float]) -> dict[st
         parts = along(verify, widths) + along(catchup, widths) + (widths - 1) * draft_ms
         lines.append(np.polyfit(widths - 1, times - parts, 1, w=1 / parts))
     token_ms, fixed_ms = map(_beyond_noise, np.array(lines).T)
+    # One repeat has no scatter to show its noise. Rounds that seem to take less than their parts are put down to it.
+    if len(repeats) == 1 and (fixed_ms + (widths - 1) * token_ms).min() < 0:
+        token_ms = fixed_ms = 0.0
     return {
         "draft_ms": max(draft_ms + token_ms, draft_ms / 2),
         "catchup_ms": {width: max(ms + fixed_ms, 0.0) for width, ms in catchup.items()},
