@@ -1,8 +1,6 @@
 """How much a compressed or a Parquet file may unpack to, so that a few bytes cannot ask for gigabytes."""
 
-import contextlib
 import functools
-import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -67,38 +65,29 @@ def _shared_text_sizes(path: PathLike, metadata: Any, group: int, column: int, m
             yield _text_bytes(batch.column(0))
 
 
-class _Unread(io.RawIOBase):
-    """A file of some size, which raises EOFError when it is read."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._size
-
-    def read(self, size: int = -1) -> bytes:
-        raise EOFError
-
-
-def _check_footer(metadata: Any, groups: list[int], size: int) -> None:
+def _check_footer(path: PathLike, metadata: Any, groups: list[int]) -> None:
     """pyarrow aborts the process when it is asked about a column whose entry in the footer is damaged, but raises an
-    error when it plans to read that column. So let it plan, and stop it as it begins to read."""
+    error when it plans to read that column. So let it plan, on a file that is closed before it can read.
+
+    A Python file that raises an error would not do: pyarrow keeps that error for ever, with all the callers' variables.
+    """
+    import pyarrow as pa
     from pyarrow import parquet
 
-    with contextlib.suppress(EOFError):
-        parquet.ParquetFile(_Unread(size), metadata=metadata, pre_buffer=True).read_row_groups(
-            groups, use_threads=False
-        )
+    with pa.OSFile(str(path)) as file:
+        table = parquet.ParquetFile(file, metadata=metadata, pre_buffer=True)
+    try:
+        table.reader.read_row_groups(groups, use_threads=False)
+    except pa.ArrowInvalid as error:
+        if "closed file" not in str(error):
+            raise
 
 
 def check_parquet(path: PathLike, label: PathLike, metadata: Any, groups: list[int]) -> None:
     """Refuse row groups that together unpack to too much. The file's footer gives their sizes, but for a column of
     repeated texts, which is measured if it could pass the limit."""
-    _check_footer(metadata, groups, size := Path(path).stat().st_size)
-    most_bytes = left = most_unpacked_bytes(size, MAX_UNPACKED_PARQUET_BYTES)
+    _check_footer(path, metadata, groups)
+    most_bytes = left = most_unpacked_bytes(Path(path).stat().st_size, MAX_UNPACKED_PARQUET_BYTES)
     shared: dict[tuple[int, int], int] = {}  # the most that each such column could hold
     for group in groups:
         chunks = metadata.row_group(group)
