@@ -19,7 +19,7 @@ import simlab
 from simlab import plots
 from simlab.plots.fonts import families, latin_font
 from simlab.plots.layout import fit
-from simlab.plots.style import ONE_COLUMN, drawing, literal
+from simlab.plots.style import ONE_COLUMN, boxes, drawing, literal
 from simlab.reporting import diagnostics
 from simlab.reporting.diagnostics.easy_tokens import rate_interval
 from simlab.reporting.figure_files import Planned, drawn_files
@@ -251,3 +251,13 @@ def test_only_the_start_of_a_long_output_is_drawn():
     assert (
         len(planned.data) == 5000 and 1000 <= drawn(planned).get_xlim()[1] < 1100 and "first 1,000" in planned.caption
     )
+
+
+@pytest.mark.parametrize("count", [0, 1, 200, 450])
+def test_boxes_that_share_a_path_are_each_drawn_in_their_place(count):
+    heights, figure = np.random.default_rng(count).integers(1, 20, count), Figure((5, 0.2), dpi=100)
+    ax = figure.add_axes((0, 0, 1, 1), xlim=(0, 500), ylim=(0, 20), frameon=False, xticks=[], yticks=[])
+    boxes(ax, np.arange(count), 1, 0, heights, facecolor="black", linewidth=0)
+    (canvas := FigureCanvasAgg(figure)).draw()
+    dark = (np.asarray(canvas.buffer_rgba())[..., 0] < 128).sum(0)
+    assert dark.tolist() == [*heights, *[0] * (500 - count)]

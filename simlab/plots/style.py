@@ -13,6 +13,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.path import Path as Outline
 from matplotlib.ticker import MaxNLocator
 
 from simlab.errors import choose
@@ -35,6 +36,7 @@ INTERVAL = ("speedup_ci_low", "speedup_ci_high")  # the columns of a speedup's 9
 _COLOURS = (BLUE, RED, GREEN, PINK, ORANGE, SKY, "#555555")  # Okabe and Ito's, safe for colour-blind readers
 _COLUMN_CHARACTERS, _KEY_CHARACTERS = 68, 7  # about how many fit across a legend, and what an entry's key takes
 _DPI = 160
+_BOXES_A_PATH = 200  # each path costs time, but one of over 1,024 points is not snapped to the pixels
 _NEAR_PLAIN = 1.15  # a speedup
 _MARKERS = "os^DvP<X>*"
 _DASHES = ("-", "--", "-.", ":")
@@ -128,10 +130,14 @@ def case_label(keys: list[str], case: tuple[object, ...], varying: list[str]) ->
 
 
 def boxes(ax: Axes, left: Any, width: Any, bottom: Any, height: Any, **style: Any) -> None:
-    """Many rectangles as one artist, which draws far faster than one for each."""
+    """Many rectangles as one artist of a few paths, which draws far faster than one for each."""
     x, w, y, h = np.broadcast_arrays(*(np.asarray(values, float) for values in (left, width, bottom, height)))
     corners = np.array([(x, y), (x + w, y), (x + w, y + h), (x, y + h)]).transpose(2, 0, 1)
-    ax.add_collection(PolyCollection(corners, **style))  # type: ignore[arg-type]
+    parts = (corners[low : low + _BOXES_A_PATH] for low in range(0, len(corners), _BOXES_A_PATH))
+    paths = [Outline.make_compound_path_from_polys(part) for part in parts]
+    joined = PolyCollection([], **style)
+    joined.set_verts_and_codes([path.vertices for path in paths], [path.codes for path in paths])  # type: ignore[misc]
+    ax.add_collection(joined)
 
 
 def band(ax: Axes, x: Any, rows: pd.DataFrame, colour: str, ends: tuple[str, str] = INTERVAL) -> None:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from simlab.hardware.profile import Profile
 from simlab.plots.style import BLUE, ORANGE, SKY, YELLOW, axes, legend, literal, series
 
-_FILLS = ((BLUE, ""), (ORANGE, "/////"), (SKY, "....."), (YELLOW, "xxxxx"))
+_FILLS = ((BLUE, ""), (ORANGE, "/////"), (SKY, "-----"), (YELLOW, "xxxxx"))
 
 
 def _stack(ax: Axes, data: pd.DataFrame, parts: dict[str, str]) -> None:

@@ -27,7 +27,13 @@ from simlab.reporting.figure_files import Planned, drawn_files
 from simlab.sweeps.workers import core_count
 
 _MOST_HELPERS = 4  # each takes about 150 MB and a second to start, and a case has some 30 figures
-_START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
+_START = f"""
+import gc, pickle, sys
+gc.set_threshold(500_000)  # as in the command line: the collector would walk the libraries' objects again and again
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from {__name__} import serve
+serve()
+"""
 
 Files = dict[str, bytes]
 
