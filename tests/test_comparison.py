@@ -11,6 +11,7 @@ from simlab.policies import BUILT_IN
 from simlab.statistics.held_out import HeldOut, best_and_ties
 from simlab.statistics.resampling import Resampler
 from simlab.sweeps.folds import in_folds
+from simlab.sweeps.results import fastest_first
 from simlab.sweeps.sweep import default_policies
 
 STEEP = simlab.Profile(draft_ms=1.0, target_ms=10.0, verify_ms={4: 11.0, 5: 25.0, 6: 27.0})
@@ -220,3 +221,8 @@ def test_a_policy_under_a_built_in_name_is_pointed_out(live):
 def test_a_batch_size_that_was_never_timed_is_marked(live, tmp_path):
     page = simlab.report(live, tmp_path, hardware=STEEP, policies="static:k=1..3", batch_size=32).read_text()
     assert "has no batch timings" in page and "\\ddag" in (tmp_path / "tables" / "main.tex").read_text()
+
+
+def test_of_speedups_that_differ_by_rounding_the_first_leads():
+    assert fastest_first(np.array([1.0, 2.0, np.nan, 2.0 + 1e-13, 1.5])).tolist() == [1, 3, 4, 0, 2]
+    assert fastest_first(np.array([2.0, 2.0 + 1e-6])).tolist() == [1, 0]

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from simlab.advice.recommendation import MOST_TIES, NEAR, PLAIN_SPEC, Recommendation, candidates
 from simlab.advice.under_load import search_under_load
@@ -25,7 +24,7 @@ from simlab.statistics.resampling import Resampler, widen
 from simlab.sweeps.job import Decoding, as_met
 from simlab.sweeps.metrics import AT, figures
 from simlab.sweeps.replay import replay_setting
-from simlab.sweeps.results import announce, caveats_of, fastest_rows
+from simlab.sweeps.results import announce, caveats_of, fastest_first
 from simlab.sweeps.running import Scores, score_trace
 from simlab.sweeps.workers import workers
 from simlab.traces import Trace, TraceLike, load_trace
@@ -68,8 +67,7 @@ def _choose(rules: Engine, drafting: Drafting, scores: Scores, prompts: np.ndarr
     preferred = {setting.spec for setting in rules.preferred([policies[row] for row in rows])}
     rows = [row for row in rows if policies[row].spec in preferred]
     table = figures(scores.sums[rows, 0], [job.is_modelled(policies[row]) for row in rows])
-    first = fastest_rows(pd.DataFrame({"engine": engine, "speedup": table["speedup"]}), ["engine"]).index[0]
-    order = [first, *(index for index in np.argsort(-table["speedup"], kind="stable") if index != first)]
+    order = fastest_first(table["speedup"])
     top, best = {name: values[order[0]].item() for name, values in table.items()}, policies[rows[order[0]]]
     resampler = Resampler(len(prompts), job.options.seed, prompts=prompts)
     totals = resampler.totals(scores.request_ms[[0, *rows], 0])

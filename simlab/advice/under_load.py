@@ -16,11 +16,11 @@ from simlab.options import Options
 from simlab.policies import Setting
 from simlab.policies.traits import fixed_length
 from simlab.policies.vllm_schedule import VllmSchedule
-from simlab.serving.metrics import speedup_range, spread
+from simlab.serving.metrics import half_range_95, speedup_range
 from simlab.serving.simulator import PLAIN, Simulator
 from simlab.serving.sweep import load_column, swept, usual_concurrencies
 from simlab.serving.traffic import Traffic
-from simlab.sweeps.results import fastest_rows
+from simlab.sweeps.results import fastest_first, fastest_rows
 from simlab.traces import Trace
 
 _SCHEDULE_SEEDS = 2
@@ -48,9 +48,7 @@ def _tried(
     rows = table[table["policy"].isin([*settings, PLAIN.spec])]
     logs = np.log(rows.set_index("policy")[["speedup", "speedup_low", "speedup_high"]]).drop(PLAIN.spec)
     means = np.exp(logs.groupby(level=0, sort=False).mean())
-    first = fastest_rows(means.assign(one=0), ["one"]).index
-    others = means.drop(first).sort_values("speedup", ascending=False, kind="stable")
-    return Trial(simulator, drafting, settings, rows, pd.concat([means.loc[first], others]))
+    return Trial(simulator, drafting, settings, rows, means.iloc[fastest_first(means["speedup"])])
 
 
 def _best_rows(table: pd.DataFrame) -> pd.DataFrame:
@@ -101,7 +99,7 @@ def _doubt(trial: Trial, chosen: str, loads: list[Traffic]) -> float:
         runs = trial.simulator.runs(trial.settings[chosen], replace(load, seeds=_RESAMPLES, resamples=True))
         pairs = zip(runs.own, runs.plain)
         logs.append(np.log([speedup_range([own], [plain], bool(load.concurrency))[0] for own, plain in pairs]))
-    return float(np.exp(spread(np.mean(logs, axis=0))))
+    return float(np.exp(half_range_95(np.mean(logs, axis=0))))
 
 
 def _notes_on(trial: Trial, chosen: str, loads: list[Traffic]) -> list[str]:

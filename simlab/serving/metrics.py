@@ -47,7 +47,7 @@ def measured(server: Server) -> Run:
     return Run(figures, counts, batch_ms)
 
 
-def spread(values: np.ndarray) -> float:
+def half_range_95(values: np.ndarray) -> float:
     """Half the width of the range that holds 95% of such values, by Student's t. One value gives none."""
     from scipy.special import stdtrit
 
@@ -56,7 +56,7 @@ def spread(values: np.ndarray) -> float:
 
 def _margin(values: np.ndarray) -> float:
     """Half the width of a 95% interval of their mean."""
-    return spread(values) / len(values) ** 0.5
+    return half_range_95(values) / len(values) ** 0.5
 
 
 def _each(runs: list[Run], name: str) -> np.ndarray:

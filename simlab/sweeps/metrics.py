@@ -13,7 +13,7 @@ SUMS = (*COUNTS, *_TIMES, "open_rounds", "speedup_sum")  # an estimate goes on w
 AT = {name: index for index, name in enumerate(SUMS)}
 _LONGEST = slice(AT["longest_drafted"], AT["longest_accepted"] + 1)
 FIDELITIES = ("exact", "bounded", "estimated")  # the surest first
-_T_95 = 2.04  # Student's t for the 32 draws of an estimate
+_T_95 = 2.04  # Student's t for the 32 draws of an estimate, written out so that a replay need not import scipy
 
 
 def merge(into: np.ndarray, other: np.ndarray) -> None:

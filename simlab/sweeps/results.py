@@ -76,6 +76,13 @@ def fastest_rows(table: pd.DataFrame, by: list[str], merit: pd.Series | None = N
     return table.loc[leads.astype(int).groupby(keys, sort=False).idxmax()]
 
 
+def fastest_first(speedups: np.ndarray | pd.Series) -> np.ndarray:
+    """The places of these speedups, from the greatest down. The first is the one that `fastest_rows` would choose."""
+    values = np.asarray(speedups, float)
+    first, order = np.argmax(values >= np.nanmax(values) * (1 - _EQUAL)), np.argsort(-values, kind="stable")
+    return np.append(first, order[order != first])
+
+
 def parameter_column(key: str) -> str:
     return f"param_{key}"
 

@@ -16,7 +16,7 @@ from simlab.engines.llamacpp.models import Models
 from simlab.hardware.profile import Profile
 from simlab.policies.specs import parse_policy
 from simlab.sweeps.as_timed import replayed
-from simlab.sweeps.results import fastest_rows
+from simlab.sweeps.results import fastest_first, fastest_rows
 from simlab.traces import Trace
 
 NGRAMS = ("ngram-simple", "ngram-map-k", "ngram-mod")  # in the order in which llama.cpp asks them
@@ -45,7 +45,7 @@ def settings_of(models: Models, trace: Trace, drafter: str, policy: str) -> str:
 
 
 def _best(rows: pd.DataFrame) -> Any:
-    return fastest_rows(rows.assign(everything=0), ["everything"]).iloc[0]
+    return rows.iloc[fastest_first(rows["speedup"])[0]]
 
 
 class Search:
