@@ -119,7 +119,9 @@ def profile_from_runs(plain: list[Run], drafts: list[Run], picks: tuple[Sequence
             # to a drafted token, since it is the target that runs short of arithmetic first.
             wider_ms, first_ms = max(draft_ms - lightest_ms, 0), max(fixed_ms - overhead_ms, levels[load]["target_ms"])
             if own_ms > overhead_ms or wider_ms:
-                longest = max(2, *(run.k for run in runs))
+                if (longest := max(run.k for run in runs)) == 1:
+                    warn("Only drafts of 1 token were timed in a batch, so the cost of longer ones is extrapolated.")
+                    longest = 2  # a curve goes on at the slope of its last two points
                 levels[load]["verify_ms"] = {k + 1: first_ms + k * wider_ms for k in (1, longest)}
             draft_ms -= wider_ms
         levels[load]["draft_ms"] = draft_ms
