@@ -7,6 +7,7 @@ import click
 import simlab
 from simlab.cli import options as o
 from simlab.cli.output import print_facts, print_json, print_spans, print_table, say, speedup_text
+from simlab.errors import number_of
 
 _SHARES = {
     "drafter": ("drafter", ""),
@@ -69,9 +70,10 @@ def replay(as_json: bool, rounds: bool, tokens: bool, plot: str | None, request:
         print_table(result.requests.to_dict("records"), _WINS)
         say()
     s = result.summary
+    requests = number_of(s["requests"], "request")
     facts = {
         "policy": f"{s['policy']} on {s['hardware']}",
-        "speedup": f"{speedup_text(s)} pooled, {s['mean_speedup']:.2f}x as the mean of {s['requests']:,} requests",
+        "speedup": f"{speedup_text(s)} pooled, {s['mean_speedup']:.2f}x as the mean of {requests}",
         "fidelity": f"{s['fidelity']} rounds, {s['pricing']} pricing",
         "tokens": f"{s['tokens']:,} in {s['rounds']:,} rounds, {s['tokens_per_round']:.2f} a round",
         "acceptance rate": f"{s['acceptance_rate']:.1%} ({s['accepted']:,} of {s['drafted']:,})",

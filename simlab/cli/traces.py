@@ -7,7 +7,7 @@ import click
 import simlab
 from simlab.cli import gguf, options as o
 from simlab.cli.output import print_facts, print_json, say
-from simlab.errors import choose
+from simlab.errors import choose, number_of
 
 _out = click.option(
     "--out",
@@ -19,10 +19,9 @@ _out = click.option(
 
 def _announce(path: object, trace: Any) -> None:
     facts = simlab.trace_info(trace)
-    words = [f"{facts['requests']:,} requests", f"{facts['tokens']:,} tokens"]
+    words = [number_of(facts[f"{noun}s"], noun) for noun in ("request", "token", "round") if f"{noun}s" in facts]
     patterns = {
         "agreement": "the drafter is right at {:.1%} of them",
-        "rounds": "{:,} rounds",
         "tokens_per_round": "{:.4f} tokens a round",
         "speculation": "speculation {}",
         "tokens_per_second": "{:.2f} tokens a second",
@@ -235,4 +234,4 @@ def select(trace: str, groups: tuple[str, ...], share: float | None, rest: bool,
     if share is not None:
         part = part.split(share, seed)[rest]
     part.save(out)
-    say(f"Wrote {out}: {len(part):,} requests.")
+    say(f"Wrote {out}: {number_of(len(part), 'request')}.")

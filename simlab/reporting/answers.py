@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from simlab.drafters.base import FREE
+from simlab.errors import number_of
 from simlab.policies import Setting
 from simlab.policies.fields import value_text
 from simlab.policies.traits import fixed_length, role_of
@@ -48,13 +49,9 @@ def _setting(entrant: Entrant) -> Setting:
     return entrant.case.comparison.policies[entrant.policy]
 
 
-def _tokens(count: int) -> str:
-    return f"{count} token{'s' * (count != 1)}"
-
-
 def _method(setting: Setting) -> str:
     if (length := fixed_length(setting)) is not None:
-        return f"a fixed draft length of {_tokens(length)} ({setting.spec})"
+        return f"a fixed draft length of {number_of(length, 'token')} ({setting.spec})"
     values = ", ".join(f"{key}={value_text(value)}" for key, value in setting.values.items())
     named = "a tree of drafts" if role_of(setting) == "tree" else f"the policy '{setting.name}'"
     return f"{named} ({values})" if values else named
@@ -91,9 +88,8 @@ def answer_of(ranking: Ranking) -> Answer:
     if own["role"] != "static":
         length = fixed_length(best.case.comparison.policies[str(static["policy"])]) or 0
         details.append(f"What '{best.family}' does: {rule_of(setting)}")
-        details.append(
-            f"With that drafter, the best fixed draft length is {_tokens(length)}, at {static['speedup']:.2f}."
-        )
+        tokens = number_of(length, "token")
+        details.append(f"With that drafter, the best fixed draft length is {tokens}, at {static['speedup']:.2f}.")
     details += _ties(ranking)
     if best.speedup.low <= 1 < best.speedup.value:
         details.append("The gain over plain decoding is itself within noise.")
