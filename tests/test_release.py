@@ -56,3 +56,16 @@ def test_a_replay_is_still_a_dataclass_with_its_requests(live):
     assert [field.name for field in dataclasses.fields(result)][:3] == ["summary", "requests", "notes"]
     fewer = dataclasses.replace(result, requests=result.requests[:2])
     assert (len(fewer.requests), fewer.speedup, len(fewer.rounds)) == (2, result.speedup, result.summary["rounds"])
+
+
+def test_a_subclass_of_hf_adaptive_can_still_count_its_samples(live):
+    counts = []
+
+    class Counting(simlab.policies.BUILT_IN["hf-adaptive"]):
+        def update(self, draft):
+            before = self.samples
+            super().update(draft)
+            counts.append((self.samples - before, min(draft.accepted + 1, draft.length)))
+
+    simlab.replay(live, Counting(), "a6000-qwen2.5-7b")
+    assert counts and all(added == seen for added, seen in counts)

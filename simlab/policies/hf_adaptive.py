@@ -115,7 +115,8 @@ class HfAdaptive(Policy):
 
     threshold: float = param(0.4, "each request's first threshold; 0 never adapts", 0, 1)
     max: int = length_param(20, "longest draft")
-    hits: int = state(0)  # the samples so far: accepted tokens, and each draft's first rejected one
+    samples: int = state(0)  # so far: the accepted tokens, and each draft's first rejected one
+    hits: int = state(0)
     misses: int = state(0)
     cut: float = state(0.0)  # the last best one. A subclass may move the threshold away from it
     passed_hits: float = state(0.0)  # the samples that it lets pass
@@ -144,8 +145,8 @@ class HfAdaptive(Policy):
         for index in range(min(draft.accepted + 1, draft.length)):
             score, hit = self.scores[first + index], int(index < draft.accepted)
             _insert(self, score, hit)
-            self.hits, self.misses = self.hits + hit, self.misses + 1 - hit
+            self.samples, self.hits, self.misses = self.samples + 1, self.hits + hit, self.misses + 1 - hit
             if score >= self.cut:
                 self.passed_hits, self.passed_misses = self.passed_hits + hit, self.passed_misses + 1 - hit
-        if self.threshold and self.hits and self.misses and self.hits + self.misses > 5:
+        if self.threshold and self.hits and self.misses and self.samples > 5:
             _take_best_cut(self)
