@@ -178,3 +178,12 @@ def test_the_signals_of_a_token():
 def test_the_rows_of_a_sweeps_table(write):
     with pytest.raises(SimlabError, match="line 2002: .* 2,000 rows"):
         simlab.read_runs(write("t.csv", "k,tok_s,acceptance_rate\n" + "2,64,0.7\n" * 2001))
+
+
+@pytest.mark.parametrize("form", ["{} = 1", "  [{}]", "[[{}]]", "x = {{ y = 1, {} = 1 }}"])
+@pytest.mark.parametrize("part", ["a", '"a.b" ', " 'a'"])
+def test_a_toml_key_of_too_many_parts_is_refused_before_it_is_parsed(write, monkeypatch, form, part):
+    assert files.read_toml(write("near.toml", form.format(".".join([part] * 30))))
+    monkeypatch.setattr("tomllib.loads", lambda text: pytest.fail("it was parsed"))
+    with pytest.raises(SimlabError, match="limit of 32 levels"):
+        files.read_toml(write("past.toml", "z = 1\n" + form.format(".".join([part] * 5000))))

@@ -23,6 +23,10 @@ from simlab.limits import MAX_DOCUMENT_BYTES, MAX_LINE_CHARS, MAX_TOML_DEPTH
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CHUNK_BYTES = 2**17
+# A dotted key of too many parts, which tomllib would read in a time that grows with the square of their number.
+_DEEP_KEY = re.compile(
+    rf"""(?m)(?:^|[{{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *+\. *+){{{MAX_TOML_DEPTH + 1}}}"""
+)
 
 
 @contextlib.contextmanager
@@ -152,7 +156,9 @@ def read_text(path: PathLike, *, strict: bool = False) -> str:
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:
-    text = read_text(path)
+    too_deep = SimlabError(f"{path} has tables or lists within each other past the limit of {MAX_TOML_DEPTH} levels.")
+    if _DEEP_KEY.search(text := read_text(path)):
+        raise too_deep
     try:
         fields = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -165,5 +171,5 @@ def read_toml(path: PathLike) -> dict[str, Any]:
         holders = (item for item in level if isinstance(item, dict | list))
         level = [item for holder in holders for item in (holder.values() if isinstance(holder, dict) else holder)]
     if level:
-        raise SimlabError(f"{path} has tables or lists within each other past the limit of {MAX_TOML_DEPTH} levels.")
+        raise too_deep
     return fields
