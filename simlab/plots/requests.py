@@ -77,7 +77,7 @@ def wins(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """
     if "win_over_ar" not in data:
         raise SimlabError("This table has no win_over_ar. Replay with ar_trace, a draft model's recording.")
-    ax = axes(ax, "Requests, in order of their win", labelled("Speedup over the best fixed k", data), True)
+    ax = axes(ax, "Requests, in order of their win", labelled("Win over draft model's best k", data), True)
     for index, policy in enumerate(data["policy"].unique()[:_MOST_METHODS]):
         values = np.sort(data["win_over_ar"][data["policy"] == policy])
         label = f"{literal(policy.partition(':')[0], 18)}: ahead on {(values > 1 + 1e-6).sum():,} of {len(values):,}"
