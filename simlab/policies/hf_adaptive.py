@@ -79,8 +79,9 @@ def _set_slope(tree: Any, slope: float) -> None:
 @_lean
 def _take_best_cut(tree: Any) -> None:
     """Of cuts whose costs are equal as transformers rounds them, the highest is taken."""
-    slope = 3 * tree.misses / tree.hits
-    margin = 1.05 + 8 / min(tree.hits, tree.misses)  # with few samples the slope moves fast
+    all_misses = tree.samples - tree.hits
+    slope = 3 * all_misses / tree.hits
+    margin = 1.05 + 8 / min(tree.hits, all_misses)  # with few samples the slope moves fast
     if not slope <= tree.slope <= slope * margin * margin:
         _set_slope(tree, slope * margin)
     bound = tree.passed_misses - slope * tree.passed_hits + _ROUNDING  # the best cut is no worse than the present one
@@ -96,7 +97,7 @@ def _take_best_cut(tree: Any) -> None:
             misses = tree.path_misses[waiting] + tree.misses_to[node]
             if misses - slope * hits <= bound:
                 bound = misses - slope * hits + _ROUNDING
-                cost = misses / tree.misses + 3 * (1 - hits / tree.hits)
+                cost = misses / all_misses + 3 * (1 - hits / tree.hits)
                 if cost < least_cost:
                     least_cost = cost
                     tree.threshold = tree.cut = tree.scores[node]
@@ -117,7 +118,6 @@ class HfAdaptive(Policy):
     max: int = length_param(20, "longest draft")
     samples: int = state(0)  # so far: the accepted tokens, and each draft's first rejected one
     hits: int = state(0)
-    misses: int = state(0)
     cut: float = state(0.0)  # the last best one. A subclass may move the threshold away from it
     passed_hits: float = state(0.0)  # the samples that it lets pass
     passed_misses: float = state(0.0)
@@ -145,8 +145,8 @@ class HfAdaptive(Policy):
         for index in range(min(draft.accepted + 1, draft.length)):
             score, hit = self.scores[first + index], int(index < draft.accepted)
             _insert(self, score, hit)
-            self.samples, self.hits, self.misses = self.samples + 1, self.hits + hit, self.misses + 1 - hit
+            self.samples, self.hits = self.samples + 1, self.hits + hit
             if score >= self.cut:
                 self.passed_hits, self.passed_misses = self.passed_hits + hit, self.passed_misses + 1 - hit
-        if self.threshold and self.hits and self.misses and self.samples > 5:
+        if self.threshold and 0 < self.hits < self.samples and self.samples > 5:
             _take_best_cut(self)
