@@ -2,6 +2,8 @@
 
 import pandas as pd
 
+from simlab.errors import number_of
+
 RIVALS = ["dynamic", "tree"]  # the roles that are measured against a static length
 
 
@@ -26,8 +28,8 @@ def verdict_of(methods: pd.DataFrame, prompts: int) -> tuple[str, str | None]:
     gain = f"{row.over_static - 1:+.1%}, 95% interval {row.over_static_low - 1:+.1%} to {row.over_static_high - 1:+.1%}"
     subject = ("The best tree" if row.role == "tree" else f"The policy '{row.family}'") + f" ({row.speedup:.2f}x)"
     if not clear.empty:
-        others = dynamic["ties_best"].sum() if row.is_best else 0
-        tied = f" It is within noise of {others} other method{'s' * int(others > 1)}." if others else ""
+        others = int(dynamic["ties_best"].sum()) if row.is_best else 0
+        tied = f" It is within noise of {number_of(others, 'other method')}." if others else ""
         return f"{subject} beats {baseline} on held-out prompts ({gain}){ending}{tied}", row.family
     if row.over_static_high < 1:
         rivals = "dynamic policy or tree" if "tree" in set(dynamic["role"]) else "dynamic policy"

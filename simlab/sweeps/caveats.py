@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from simlab.drafters import Cost
+from simlab.errors import number_of
 from simlab.hardware.profile import Profile
 from simlab.options import Options
 from simlab.policies import Setting, Tree
@@ -111,7 +112,7 @@ def tree_caveats(profile: Profile, options: Options, settings: list[Setting]) ->
     if any(tree.nodes >= timed and tree.topk > 1 for tree in trees):
         which = f"a tree of {timed} nodes or more" if timed > 1 else "every tree"
         notes.append(
-            f"{name} has timed no target pass over more than {timed} token{'s' * (timed > 1)}{batch}, so {which} may "
+            f"{name} has timed no target pass over more than {number_of(timed, 'token')}{batch}, so {which} may "
             "look faster than it is, and the larger the more. `simlab profile --widths` measures further."
         )
     widest = max((tree.topk for tree in trees if tree.steps > 1), default=1)
