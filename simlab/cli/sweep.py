@@ -1,6 +1,5 @@
 """The commands that compare many settings: sweep, report and demo."""
 
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,9 @@ from click import option
 
 import simlab
 from simlab.cli import options as o
-from simlab.cli.output import PREDICTED_AND_MEASURED, print_json, print_table, say, speedup_text
+from simlab.cli.output import PREDICTED_AND_MEASURED, paragraph, print_json, print_table, say, speedup_text
 from simlab.core.metrics import columns_of
+from simlab.core.notes import Note, announce
 
 _MOST_ROWS = 40  # If one trace and profile have more rows, each family's best stands for the family.
 _COLUMNS = {
@@ -30,6 +30,8 @@ _MEASURED = {
     "noise": ("noise", ".1%"),
     "error": ("error", "+.1%"),
 }
+_BEST = {"policy": ("setting", ""), "shown": ("speedup (range)", "")}
+_MOST_POLICIES, _MOST_NOTES = 5, 3  # The report's page has the rest.
 _run_code = option(
     "--run-code",
     is_flag=True,
@@ -168,6 +170,34 @@ def sweep(
         simlab.plots.save(simlab.plots.sweep_figure(table), plot)
 
 
+def _print_answers(answers: list[Any]) -> None:
+    if len(answers) > 1:
+        rows = [answer.fields for answer in answers]
+        names = ["machine", "target", *["dataset"] * (len({row["dataset"] for row in rows}) > 1), "drafter"]
+        columns = {name: (name, "") for name in names} | _BEST | {"standing": ("", "")}
+        say("The best setting of each case, scored on held-out prompts:\n")
+    else:
+        comparison = answers[0].best.case.comparison
+        ranked = comparison.methods.query("role != 'bound'").sort_values(["is_best", "speedup"], ascending=False)
+        ranked = ranked[ranked.index.isin(ranked.index[:_MOST_POLICIES]) | (ranked["role"] == "static")]
+        rows, columns = ranked.assign(pricing=comparison.profile.pricing).to_dict("records"), _BEST
+        paragraph(" ".join([answers[0].finding, *answers[0].details]))
+        say()
+    print_table([row | {"shown": speedup_text(row)} for row in rows], columns)
+
+
+def _main_notes(written: Any) -> list[Note]:
+    """Return the gravest note of each of a few kinds. Those on a usual policy that did not win are left to the page."""
+    bests = [answer.best for answer in written.answers]
+    losers = {"oracle", *(name for best in bests for name in best.case.comparison.usual)} - {b.family for b in bests}
+    notes = sorted(written.notes, key=lambda note: (note.severity != "void", note.severity == "info"))
+    kinds: dict[str, Note] = {}
+    for note in notes:
+        if note.subject not in losers:
+            kinds.setdefault(note.code, note)
+    return list(kinds.values())[:_MOST_NOTES]
+
+
 @click.command()
 @click.argument("sources", nargs=-1, required=True, metavar="TRACE... | EXPERIMENT.toml | manifest.json")
 @o.out("DIR", "The folder for its page, figures, tables and data.")
@@ -184,17 +214,28 @@ def sweep(
 @option("--show-policy", metavar="SPEC", help="The policy to draw it under; a policy family's name gives its best.")
 @o.numbers(int, "--concurrency", help="Draw load curves for these numbers of requests in flight, as in 1/4/16.")
 @o.numbers(float, "--rate", help="Draw load curves for these requests a second.")
+@option(
+    "--full",
+    is_flag=True,
+    help="Draw every figure, at both widths and as PNG, and replay every usual setting on a long trace too.",
+)
 @option("--title", help="The heading of the page.")
 @_run_code
 @o.group(o.profiles, o.drafter, o.schedule, o.engine, o.batch_size, o.pricing)
-def report(sources: tuple[str, ...], out: str, **settings: Any) -> None:
+def report(sources: tuple[str, ...], out: str, run_code: bool, **settings: Any) -> None:
     """Write a results section: a page, figures, tables and data.
 
     \b
     Example:
       simlab report smollm2-1.7b-135m-gguf --hardware cpu-llamacpp-native-smollm2-1.7b --out report
     """
-    say(f"Wrote {simlab.report(sources, out, progress=True, **o.given(settings))}.")
+    from simlab.reporting.build import report_of
+
+    written = report_of(sources, out, o.given(settings), run_code, progress=True)
+    _print_answers(written.answers)
+    shown = _main_notes(written)
+    say(f"\nWrote {written.page}{', which has every caveat' if {*written.notes} - {*shown} else ''}.")
+    announce(shown)
 
 
 @click.command()
@@ -210,10 +251,11 @@ def demo(out: str) -> None:
     """
     table = simlab.demo(out)
     measured = table.attrs["measured"]
-    say(f"{measured['caption']}\n")
+    paragraph(table.attrs["answer"])
+    say(f"\n  {measured['flags']}\n" if measured["flags"] else "")
+    paragraph(measured["finding"])
+    say()
     print_table(measured["rows"], _MEASURED)
-    say("\n" + textwrap.fill(" ".join(measured["notes"]), 100))
-    say(f"\nReplay needs no server, so it can try any setting. These are on all {table['requests'].iloc[0]} prompts:\n")
-    print_sweep(table)
-    say(f"\nThe pictures are {Path(out, 'measured.png')} and {Path(out, 'sweep.png')}.")
-    say(f"The report is {Path(out, 'index.html')}.")
+    say()
+    paragraph(" ".join(measured["notes"]))
+    say(f"\nThe report is {Path(out, 'index.html')}. The pictures are measured.png and sweep.png, beside it.")

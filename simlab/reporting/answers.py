@@ -4,10 +4,7 @@ import inspect
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from simlab.core.errors import number_of
-from simlab.core.notes import Note
 from simlab.policies import Setting
 from simlab.policies.fields import value_text
 from simlab.policies.traits import fixed_length, role_of
@@ -22,6 +19,11 @@ class Entrant(NamedTuple):
     setting: Setting  # This is the family's fastest setting.
     speedup: Estimate  # It is scored on held-out prompts, and has a 95% interval.
 
+    @property
+    def row(self) -> Any:
+        """Its row of the comparison's `methods`."""
+        return self.case.comparison.methods.set_index("family").loc[self.family]
+
 
 class Ranking(NamedTuple):
     target: str
@@ -30,7 +32,6 @@ class Ranking(NamedTuple):
     best: Entrant
     ties: list[Entrant]  # The fastest comes first.
     is_clear: bool  # Whether the best has rivals, and beats all of them and plain decoding beyond noise.
-    voiding: list[Note]
 
 
 def ranking_of(cases: list[Case]) -> Ranking:
@@ -43,11 +44,8 @@ def ranking_of(cases: list[Case]) -> Ranking:
     scores = {(index, family): cases[index].comparison.held_out[family] for index, family in entrants}
     best, ties = best_and_ties(scores)
     is_clear = len(entrants) > 1 and not ties and entrants[best].speedup.low > 1
-    voiding = list(dict.fromkeys(note for case in cases for note in case.voiding))
     first = cases[0]
-    return Ranking(
-        first.target, first.dataset, cases, entrants[best], [entrants[key] for key in ties], is_clear, voiding
-    )
+    return Ranking(first.target, first.dataset, cases, entrants[best], [entrants[key] for key in ties], is_clear)
 
 
 def rankings(cases: list[Case]) -> list[Ranking]:
@@ -56,18 +54,28 @@ def rankings(cases: list[Case]) -> list[Ranking]:
     return [ranking_of([case for case in cases if (case.target, case.dataset) == place]) for place in places]
 
 
-_NAMED_TIES = 12
+_NAMED_TIES = 5
 _FIDELITY_WARNINGS = {
     "bounded": "The figure is bounded, not exact: some drafts ran past the recording.",
     "estimated": "The figure is an estimate: a model filled in what was never recorded.",
 }
 
 
-class PageAnswer(NamedTuple):
-    ranking: Ranking
+class Answer(NamedTuple):
+    """The answer of one case."""
+
+    best: Entrant
     finding: str
     details: list[str]
-    voiding: list[Note]  # Those of the winning case come first.
+    standing: str = ""  # Among the other drafters of its target, machine and prompts, it is "fastest" or a "tie".
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Its row of the table of all the cases."""
+        case, row = self.best.case, self.best.row
+        names = {"machine": case.machine, "target": case.model, "dataset": case.dataset, "drafter": case.drafter}
+        figures = {key: row[key] for key in ("policy", "fidelity", "speedup", "speedup_low", "speedup_high")}
+        return names | figures | {"pricing": case.comparison.profile.pricing, "standing": self.standing}
 
 
 def rule_of(setting: Setting) -> str:
@@ -96,15 +104,16 @@ def _in_words(setting: Setting) -> str:
     return f"{named} ({values})" if values else named
 
 
-def _finding(best: Entrant) -> str:
-    (value, low, high), choice = best.speedup, f"the drafter {best.case.drafter} with {_in_words(best.setting)}"
-    spread = "" if math.isnan(low) else f" (95% interval {low:.2f} to {high:.2f})"
-    if value <= 1:
+def _finding(best: Entrant, leads: bool) -> str:
+    row, choice = best.row, f"the drafter {best.case.drafter} with {_in_words(best.setting)}"
+    value, low, high = (f"{row[key]:.2f}" for key in ("speedup", "speedup_low", "speedup_high"))
+    spread = f", in a range of {low} to {high}" if low != high else ", if the profile's times hold"
+    if row["speedup"] <= 1:
         return (
-            f"Speculation does not pay here. The best choice, {choice}, runs at {value:.2f} times the speed of plain "
+            f"Speculation does not pay here. The best choice, {choice}, runs at {value} times the speed of plain "
             f"decoding{spread}."
         )
-    return f"The fastest is {choice}. It runs {value:.2f} times as fast as plain decoding{spread}."
+    return f"{'The fastest' if leads else 'The best of this case'} is {choice}. It runs {value} times as fast as plain decoding{spread}."
 
 
 def _ties(ranking: Ranking) -> list[str]:
@@ -112,39 +121,45 @@ def _ties(ranking: Ranking) -> list[str]:
         return ["One prompt cannot show what is noise, so another policy may be as good."]
     if not ranking.ties:
         return ["It is ahead of every other policy, beyond noise."] if ranking.is_clear else []
-    names = []
-    for tie in ranking.ties[:_NAMED_TIES]:
-        drafter = f" with {tie.case.drafter}" if len(ranking.cases) > 1 else ""
-        names.append(f"{tie.family}{drafter} ({tie.speedup.value:.2f})")
+    names = [f"{tie.family} ({tie.speedup.value:.2f})" for tie in ranking.ties[:_NAMED_TIES]]
     if len(ranking.ties) > _NAMED_TIES:
         names.append(f"and {len(ranking.ties) - _NAMED_TIES} more")
     return [f"Within noise of it, and so perhaps as good: {', '.join(names)}."]
 
 
-def answer_of(ranking: Ranking) -> PageAnswer:
-    best, setting = ranking.best, ranking.best.setting
-    policies = best.case.comparison.methods.set_index("family")
-    winner, static, details = policies.loc[best.family], policies.loc["static"], []
+def _details(ranking: Ranking) -> list[str]:
+    best, setting, details = ranking.best, ranking.best.setting, _ties(ranking)
+    winner, static = best.row, best.case.comparison.methods.set_index("family").loc["static"]
+    if winner["speedup_low"] <= 1 < winner["speedup"]:
+        details.insert(0, "Its range reaches below 1, so it may be no gain at all.")
     if winner["role"] != "static":
-        length = fixed_length(best.case.comparison.policies[str(static["policy"])]) or 0
-        details.append(f"What '{best.family}' does: {rule_of(setting)}")
-        tokens = number_of(length, "token")
-        details.append(f"With that drafter, the best fixed draft length is {tokens}, at {static['speedup']:.2f}.")
-    details += _ties(ranking)
-    if best.speedup.low <= 1 < best.speedup.value:
-        details.append("The gain over plain decoding is itself within noise.")
+        tokens = number_of(fixed_length(best.case.comparison.policies[str(static["policy"])]) or 0, "token")
+        details.append(f"The best fixed draft length is {tokens}, at {static['speedup']:.2f}.")
     if winner["edge"]:
         details.append(f"The setting is on the edge of its grid ({winner['edge']}), so a better one may lie beyond.")
     if winner["fidelity"] != "exact":
         details.append(_FIDELITY_WARNINGS[str(winner["fidelity"])])
-    low, high = np.nan_to_num(best.speedup[1:], nan=best.speedup.value)
-    if winner["speedup_low"] < 0.99 * low or winner["speedup_high"] > 1.01 * high:
-        ends = f"{winner['speedup_low']:.2f} to {winner['speedup_high']:.2f}"
-        details.append(f"Allowing for the profile's times too, its range is {ends}.")
     runnable = best.case.comparison.sweep.query("role != 'bound'")
     if (surer := surer_row(runnable, runnable.set_index("policy").loc[setting.spec])) is not None:
         details.append(
             f"Its lead rests on passes that the profile has not timed. Whatever they cost, {surer['policy']} gives at "
             f"least {surer['speedup_low']:.2f}."
         )
-    return PageAnswer(ranking, _finding(best), details, list(dict.fromkeys(best.case.voiding + ranking.voiding)))
+    return details
+
+
+def answers_of(cases: list[Case]) -> list[Answer]:
+    """Return each case's answer. Rivals stand together, the fastest first."""
+    answers = []
+    for together in rankings(cases):
+        own = sorted((ranking_of([case]) for case in together.cases), key=lambda ranking: -ranking.best.speedup.value)
+        for ranking in own:
+            best, details, standing = ranking.best, _details(ranking), ""
+            if len(own) > 1 and best.case is together.best.case:
+                standing = "fastest"
+            elif len(own) > 1:
+                standing = "tie" if any(tie.case is best.case for tie in together.ties) else ""
+                lead = f"{together.best.speedup.value:.2f}, {'within' if standing else 'beyond'} noise"
+                details.insert(0, f"On this machine the drafter {together.best.case.drafter} is faster ({lead}).")
+            answers.append(Answer(best, _finding(best, ranking is own[0]), details, standing))
+    return answers

@@ -1,23 +1,23 @@
 """`report`: runs an experiment and writes its folder."""
 
-import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from simlab.core.errors import public
-from simlab.core.files import OutputFolder, PathLike, guarded, head, read_text, write_text
-from simlab.core.notes import announce
+from simlab.core.files import OutputFolder, PathLike, atomic, guarded, head, read_text, write_text
+from simlab.core.notes import Note, announce
 from simlab.core.progress import progress_bar
+from simlab.reporting.answers import Answer, answers_of
 from simlab.reporting.cases import run_cases
 from simlab.reporting.cells import Table, to_latex
 from simlab.reporting.experiment import Experiment, check_code_is_asked_for, experiment_of
-from simlab.reporting.figure_files import FigurePool, Planned, write_figure
+from simlab.reporting.figure_files import PDF, PNG, WIDE_PDF, FigurePool, Planned
 from simlab.reporting.figures import case_figures, overview_figures
 from simlab.reporting.manifest import write_manifest
-from simlab.reporting.page import Check, Part, page_of, sections_of
+from simlab.reporting.page import Check, Part, embedded, page_of, sections_of
 from simlab.reporting.tables import case_tables, main_table
 from simlab.simulation.sweeps.results import write_csv
 
@@ -46,63 +46,84 @@ def report_folder(out: PathLike, *, demo: bool = False) -> OutputFolder:
     return OutputFolder(out, _ALWAYS + _OF_DEMO if demo else _ALWAYS, is_report_file, unlisted=["manifest.json"])
 
 
-def _begin_part(root: Path, folder: str, tables: list[Table], figures: Iterable[Planned], drawing: FigurePool) -> Part:
-    """Queue each figure for drawing as soon as it is planned, and write the part's tables."""
-    part = Part(folder, tables, [], {})
-    for planned in figures:
-        part.figures.append(planned)
-        drawing.add(planned)
-    for table in tables:
-        write_text(root / folder / "tables" / f"{table.name}.tex", to_latex(table))
-        write_csv(table.data, root / folder / "tables" / f"{table.name}.csv")
-    return part
+class Written(NamedTuple):
+    page: Path
+    answers: list[Answer]
+    notes: list[Note]  # The page shows all of these.
 
 
-def _write_figures(root: Path, parts: list[Part], drawing: FigurePool, progress: bool) -> None:
-    """Write the figures, and fill in each part's `pictures`. `parts` are in the order in which they were begun."""
-    figures = [(part, planned) for part in parts for planned in part.figures]
+def _write_figures(root: Path, parts: list[Part], drawing: FigurePool, full: bool, progress: bool) -> None:
+    """Write the figures, and fill in each part's `pictures`. `parts` are in the order in which they were drawn."""
+    figures, pictures = [(part, planned) for part in parts for planned in part.figures], []
     with progress_bar("Figures", len(figures), progress) as advance:
-        for place, files in drawing.finished():
-            part, planned = figures[place]
-            part.pictures[planned.name] = write_figure(planned, root / part.folder / "figures", files)
+        for (part, planned), files in zip(figures, drawing.finished()):
+            write_csv(planned.data, root / part.folder / "figures" / f"{planned.name}.csv")
+            pictures.append(files[PNG])
+            for ending in files.keys() - {PNG}:
+                _write(root / part.folder / "figures" / f"{planned.name}{ending}", files[ending])
             advance(1)
+    for (part, planned), png, url in zip(figures, pictures, embedded([planned for _, planned in figures], pictures)):
+        part.pictures[planned.name] = url
+        if full or not url:
+            _write(root / part.folder / "figures" / f"{planned.name}{PNG}", png)
 
 
-@contextlib.contextmanager
-def writing_report(
-    experiment: Experiment, folder: OutputFolder, progress: bool = False, check: Check | None = None
-) -> Iterator[Path]:
-    """Write the report into `folder`. While its figures are drawn, the block may add files to the yielded folder."""
-    with FigurePool() as drawing:
+def _write(path: Path, content: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def write_report(
+    experiment: Experiment,
+    folder: OutputFolder,
+    progress: bool = False,
+    check: Callable[[Path, Answer], Check] | None = None,
+) -> Written:
+    """Write the report into `folder`. `check` adds the demo's files to the folder that it is given."""
+    full, several = experiment.full, len(experiment.traces) > 1 or len(experiment.hardware or ()) > 1
+    with FigurePool((PDF, WIDE_PDF, PNG) if full else (PDF, PNG), full or several) as drawing:
         cases, notes = run_cases(experiment)
-        # The page explains the oracle, which a demo shows nowhere else.
-        announce(note for case in cases for note in case.comparison.notes if not (check and note.code == "oracle"))
+
+        def drawn(figures: Iterable[Planned]) -> list[Planned]:
+            return [drawing.add(planned) for planned in figures]
+
+        figures = [drawn(case_figures(case, cases, full)) for case in cases]
+        overall, answers = Part("", [main_table(cases)], drawn(overview_figures(cases)), {}), answers_of(cases)
+        parts = [Part(f"{case.slug}/", case_tables(case), own, {}) for case, own in zip(cases, figures)]
         with folder.staged() as scratch:
-            parts = []
             for case in cases:
-                figures = case_figures(case, cases)
-                parts.append(_begin_part(scratch, f"{case.slug}/", case_tables(case), figures, drawing))
                 write_csv(case.comparison.sweep, scratch / case.slug / "sweep.csv")
-            overall = _begin_part(scratch, "", [main_table(cases)], overview_figures(cases), drawing)
+            for part, table in ((part, table) for part in (*parts, overall) for table in part.tables):
+                write_text(scratch / part.folder / "tables" / f"{table.name}.tex", to_latex(table))
+                write_csv(table.data, scratch / part.folder / "tables" / f"{table.name}.csv")
             write_manifest(experiment, cases, scratch, folder.path)
-            sections = sections_of(experiment, cases)
-            yield scratch
-            _write_figures(scratch, [*parts, overall], drawing, progress and len(cases) > 1)
-            write_text(scratch / "index.html", page_of(experiment, sections, parts, overall, announce(notes), check))
+            sections, checked = sections_of(experiment, cases), check and check(scratch, answers[0])
+            _write_figures(scratch, [*parts, overall], drawing, full, progress and len(cases) > 1)
+            write_text(scratch / "index.html", page_of(experiment, answers, sections, parts, overall, notes, checked))
+    notes = [*(note for case in cases for note in case.comparison.notes), *notes]
+    return Written(folder.path / "index.html", answers, notes)
+
+
+@guarded()
+def report_of(source: Any, out: PathLike, settings: dict[str, Any], run_code: bool, progress: bool) -> Written:
+    """Do what `report` does, but return the answers and the notes too."""
+    folder = report_folder(out)
+    experiment = experiment_of(source, folder.path, settings)
+    for entry in experiment.traces:
+        check_code_is_asked_for(experiment.settings_of(entry), run_code)
+    return write_report(experiment, folder, progress)
 
 
 @public
-@guarded()
 def report(source: Any, out: PathLike, *, run_code: bool = False, progress: bool = False, **settings: Any) -> Path:
     """Write a report into the folder `out`, and return its page.
 
     `source` is one or more traces, an Experiment, a TOML experiment file or a manifest.json. `settings` are an
     experiment's keys, such as `hardware`, `policies` and `seed`, and replace those of a file. A policy's or a drafter's
     Python file that only an experiment's file or a manifest names is refused, unless `run_code` allows it.
+
+    With `full=True`, every usual setting is replayed on a long trace too, and every figure is written in every form.
     """
-    folder = report_folder(out)
-    experiment = experiment_of(source, folder.path, settings)
-    for entry in experiment.traces:
-        check_code_is_asked_for(experiment.settings_of(entry), run_code)
-    with writing_report(experiment, folder, progress):
-        return folder.path / "index.html"
+    written = report_of(source, out, settings, run_code, progress)
+    announce(written.notes)
+    return written.page

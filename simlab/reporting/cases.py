@@ -11,13 +11,14 @@ from simlab.core.notes import Note
 from simlab.hardware.passes import short_name
 from simlab.hardware.profile import Profile, load_profiles
 from simlab.reporting.experiment import Entry, Experiment
+from simlab.reporting.screening import screened
 from simlab.reporting.summaries import MOST_SETTINGS, Summaries
 from simlab.reporting.user_code import check_results, data_files
 from simlab.simulation.named_devices import on_device
 from simlab.simulation.options import Options
 from simlab.simulation.statistics.comparison import Comparison, comparison_of
 from simlab.simulation.statistics.entrants import Entrants, entrants, setting_named
-from simlab.simulation.sweeps.job import in_replay_order
+from simlab.simulation.sweeps.job import Job, in_replay_order
 from simlab.simulation.sweeps.sweep import differing_outputs, fingerprints
 from simlab.traces import Trace, load_trace
 
@@ -34,6 +35,8 @@ class Case:
     target: str  # This names the model and its machine.
     drafter: str  # This tells apart the cases that share a data set and a target.
     title: str  # It is unique within the report.
+    model: str  # This and the next name the two parts of `target`.
+    machine: str
     slug: str = ""  # This names the case's folder and its part of the page.
     voiding: list[Note] = field(default_factory=list)  # These notes void its figures or its ranking.
     data_files: list[Path] = field(default_factory=list)  # The user's policies and drafter read these.
@@ -72,6 +75,13 @@ def _target(entry: Entry, comparison: Comparison, profiles: int) -> str:
     model, size = entry.target or short_name(comparison.trace.header.target), comparison.options.batch_size
     named = model if entry.target and profiles == 1 else " on ".join(filter(None, (model, comparison.profile.name)))
     return f"{named}, batch size {size}" if size > 1 else named
+
+
+def _machine(comparison: Comparison) -> str:
+    options = comparison.options
+    ways = [f"batch size {options.batch_size}"] * (options.batch_size > 1)
+    ways += ["two devices"] * Job(comparison.trace.header, options).schedule.overlaps
+    return ", ".join([comparison.profile.name, *ways])
 
 
 def _tell_apart(cases: list[Case]) -> None:
@@ -135,10 +145,15 @@ def run_cases(experiment: Experiment) -> tuple[list[Case], list[Note]]:
     case_names: list[str] = []
     for plan, name, dataset in zip(plans, names, datasets):
         entry, summaries = plan.entry, Summaries(plan.given, plan.ordered, plan.options)
-        watch = summaries.watch if len(plan.entered.settings) <= MOST_SETTINGS else None
+        entered = plan.entered
+        if not experiment.full:
+            with data_files() as files:
+                entered = screened(plan.ordered, entered, plan.profiles, plan.options)
+            plan.data_files.extend(files)
+        watch = summaries.watch if len(entered.settings) <= MOST_SETTINGS else None
         for index, profile in enumerate(plan.profiles):
             with data_files() as files:
-                comparison = comparison_of(plan.ordered, plan.entered, profile, plan.options, watch)
+                comparison = comparison_of(plan.ordered, entered, profile, plan.options, watch)
             if entry.results and index < len(entry.results):
                 check_results(comparison, entry.results[index])
             case_names.append(name)
@@ -152,6 +167,8 @@ def run_cases(experiment: Experiment) -> tuple[list[Case], list[Note]]:
                     target=_target(entry, comparison, len(plan.profiles)),
                     drafter=str(entry.label or plan.options.drafter or short_name(plan.given.header.drafter) or name),
                     title=f"{_described(plan.given, name)} on {profile.name}",
+                    model=entry.target or short_name(plan.given.header.target),
+                    machine=_machine(comparison),
                     voiding=list(comparison.voiding),
                     data_files=sorted({*plan.data_files, *files}),
                     **plan.shown,

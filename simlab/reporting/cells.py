@@ -10,6 +10,8 @@ import pandas as pd
 
 from simlab.core.notes import Note
 
+CODE = re.compile(r"`([^`]+)`")  # A note marks a command or a key in this way.
+
 
 class Cell(NamedTuple):
     text: str
@@ -104,7 +106,8 @@ def _caveats(notes: list[Note]) -> str:
     """Set the notes' findings in LaTeX's quotes, each sentence once. A paper has no use for the steps to take."""
     sentences = [part for note in notes for part in re.split(r"(?<=\.) (?=[A-Z])", note.finding)]
     once = reversed(dict.fromkeys(reversed(sentences)))  # A sentence that ends several notes follows them all.
-    return re.sub(r"(?<!\S)'(?=\S)", "`", latex_text(" ".join(once)))
+    pieces = enumerate(map(latex_text, CODE.split(" ".join(once))))
+    return "".join(rf"\texttt{{{text}}}" if at % 2 else re.sub(r"(?<!\S)'(?=\S)", "`", text) for at, text in pieces)
 
 
 def _marks(cell: Cell) -> str:

@@ -21,7 +21,7 @@ from simlab.policies.specs import policy_file
 from simlab.simulation.options import Options
 from simlab.simulation.statistics.entrants import Grids
 
-MANIFEST_VERSION = 2  # A manifest of format 1 stands for the grids of simlab 0.1.0.
+MANIFEST_VERSION = 3  # One of format 1 or 2 stands for a full report, and one of format 1 for simlab 0.1.0's grids.
 
 _Several = Annotated[list[Any], BeforeValidator(several)]
 _Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)]
@@ -97,6 +97,7 @@ class Experiment(Shared):
     traces: Annotated[list[Entry], BeforeValidator(_entries), Field(min_length=1)]
     title: str = "Speculative decoding results"
     seed: int = 0
+    full: bool = False  # If true, no setting is screened out, and every figure is written in every form.
 
     def settings_of(self, entry: Entry) -> dict[str, Any]:
         """Return the entry's settings, filled in from those of the experiment."""
@@ -160,7 +161,7 @@ def load_experiment(path: PathLike) -> Experiment:
     if plain_name(path).suffix.lower() != ".json":
         return make_experiment(_resolved(read_toml(path), folder, str(path)), str(path))
     manifest = parse_json(read_text(path), str(path))
-    if not isinstance(manifest, dict) or manifest.get("simlab_report") not in (1, MANIFEST_VERSION):
+    if not isinstance(manifest, dict) or manifest.get("simlab_report") not in (1, 2, MANIFEST_VERSION):
         raise SimlabError(f"{path} is no manifest of a report, or is from a newer simlab.")
     if not isinstance(manifest.get("inputs"), dict):
         raise SimlabError(f"{path} is damaged: it lacks the hashes of its inputs.")
@@ -175,7 +176,8 @@ def load_experiment(path: PathLike) -> Experiment:
         if sha256(file) != digest:
             raise SimlabError(f"{name} has changed since the report of {path} was made, so it cannot be made again.")
     fields = _resolved(manifest.get("experiment"), folder, str(path))
-    experiment = make_experiment(fields | {"grids": "0.1.0"} if manifest["simlab_report"] == 1 else fields, str(path))
+    implied = {1: {"grids": "0.1.0", "full": True}, 2: {"full": True}}.get(manifest["simlab_report"], {})
+    experiment = make_experiment(fields | implied, str(path))
     for entry in experiment.traces if manifest.get("version") != __version__ else ():
         entry.results = None
     return experiment

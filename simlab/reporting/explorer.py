@@ -1,4 +1,9 @@
-"""The data of the page's what-if explorer: which profiles, groups, batch sizes and settings it offers."""
+"""The data of the page's what-if explorer: which profiles, groups, batch sizes and settings it offers.
+
+It offers the 12 largest groups, and up to four timed batch sizes beside 1 and the report's. It leaves out the policies
+that read costs, as their rounds change with those. For a group or another batch size it may try only some settings,
+which include every fixed length and each policy's best.
+"""
 
 import base64
 import json
@@ -22,6 +27,9 @@ from simlab.simulation.sums import FIDELITIES
 from simlab.simulation.sweeps.caveats import pricing_caveats
 from simlab.simulation.sweeps.job import Job
 
+_AS_IN_THE_PAGE = {
+    "policy": "spec", "family": "name", "speedup_low": "low", "speedup_high": "high", "tokens_per_round": "tokensPerRound",
+}  # fmt: skip
 _NO_ROWS = np.zeros(0, int)
 _MOST_BATCH_SIZES = 4  # These are offered beside 1 and the report's.
 _UNMEASURED_BATCH_SIZES = (8, 32)  # These are offered where a profile has timed none.
@@ -75,6 +83,9 @@ class _Explorer:
         self.families = np.array(
             ["" if role_of(setting) == "static" else setting.name for setting in self.settings], object
         )
+        recorded = self.comparison.sweep.set_index("policy").loc[[setting.spec for setting in self.settings]]
+        ends = recorded[["fidelity_low", "fidelity_high"] * 2].to_numpy()
+        self.fidelity_shares = ends / recorded[["speedup"]].to_numpy()  # These widen the ranges of the prices.
         self.repricer = Repricer(cases[0], self.settings, self.profiles)
         self.notes: dict[str, int] = {}  # Views name a caveat by its place here.
         self.shown: set[int] = set()  # Some view holds each of these settings.
@@ -125,7 +136,8 @@ class _Explorer:
             held = {name: members[formula.holds[members]] for name, members in families.items()}
             kept = np.concatenate([at[unbeaten(formula.factors[at])] if name else at for name, at in held.items()])
             used = np.flatnonzero(formula.factors[kept].any(0))
-            table = np.column_stack([columns[kept], formula.shares[kept], formula.factors[kept][:, used]]).astype("<f4")
+            shares = formula.shares[kept] * self.fidelity_shares[rows[kept]]
+            table = np.column_stack([columns[kept], shares, formula.factors[kept][:, used]]).astype("<f4")
             self.views[View(place, group, size)] = {
                 "plain": formula.plain.astype(np.float32).tolist(),
                 "terms": used.tolist(),
@@ -152,6 +164,19 @@ class _Explorer:
             if len(json.dumps(views)) <= budget_bytes:
                 break
         return views
+
+
+def _as_reported(case: Case, notes: dict[str, int]) -> dict[str, Any]:
+    """Return the case's winner, its best dynamic policy and tree on all the prompts, and the notes that it shows."""
+    comparison = case.comparison
+    ranked = comparison.methods.sort_values(["is_best", "speedup"], ascending=False, kind="stable")
+    specs = ranked[ranked["role"].isin(["dynamic", "tree"])].drop_duplicates("role")["policy"]
+    rows = comparison.sweep[comparison.sweep["policy"].isin(specs)].rename(columns=_AS_IN_THE_PAGE)
+    return {
+        "winner": comparison.best,
+        "chosen": rows[[*_AS_IN_THE_PAGE.values(), "role", "speedup", "fidelity"]].to_dict("records"),
+        "said": [place for note, place in notes.items() if note in case.voiding],
+    }
 
 
 def explorer_data(
@@ -195,6 +220,7 @@ def explorer_data(
                 "costs": point_of(profile)._asdict(),
                 "timed": [profile.smallest_batch, *profile.batch],
                 "estimated": profile.basis == "estimated",
+                **(_as_reported(cases[place], explorer.notes) if place < len(cases) else {}),
             }
             for place, profile in enumerate(explorer.profiles)
         ],

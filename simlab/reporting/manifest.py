@@ -62,7 +62,8 @@ def write_manifest(experiment: Experiment, cases: list[Case], folder: Path, fina
     """Write the manifest into `folder`, which is to become `final`.
 
     Profiles go in whole. Traces, the files of policies and drafters, and the files that those read go in by name and
-    hash. A trace with no file is saved.
+    hash. A trace with no file is saved. Code can depend on what no hash covers, so `results` keeps the mean speedup of
+    each of the user's policies, and a report that comes out otherwise under the same simlab and settings is refused.
     """
     inputs: dict[str, str] = {}
     entries: list[dict[str, Any]] = []
@@ -96,7 +97,7 @@ def write_manifest(experiment: Experiment, cases: list[Case], folder: Path, fina
         "version": __version__,
         "seed": experiment.seed,
         "inputs": inputs,
-        "experiment": {"title": experiment.title, "seed": experiment.seed, "traces": entries},
+        "experiment": {"title": experiment.title, "seed": experiment.seed, "full": experiment.full, "traces": entries},
     }
     write_text(folder / "manifest.json", json.dumps(manifest, indent=2) + "\n")
 

@@ -1,22 +1,22 @@
 """A report's one page. It holds all that it shows, so that it works offline."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import jinja2
+from markupsafe import Markup, escape
 
 from simlab import __version__
 from simlab.core.notes import Note
-from simlab.reporting.answers import answer_of, explained_policies, rankings
+from simlab.reporting.answers import Answer, explained_policies
 from simlab.reporting.cases import Case
-from simlab.reporting.cells import Table
+from simlab.reporting.cells import CODE, Table
 from simlab.reporting.diagnostics import job_of
 from simlab.reporting.experiment import Experiment
 from simlab.reporting.explorer import explorer_data
-from simlab.reporting.figure_files import Planned
+from simlab.reporting.figure_files import Planned, data_url
 from simlab.reporting.viewer import viewer_data
 
-# These budgets keep the whole page under 10 MB. The cases share them equally.
+# These budgets keep the whole page under 10 MB, however long the trace. The cases share them.
 _VIEWER_BYTES = 2_000_000
 _EXPLORER_BYTES = 2_000_000
 _PICTURE_BYTES = 4_500_000
@@ -28,12 +28,13 @@ class Part(NamedTuple):
     folder: str  # This lies within the report's folder, and ends in a slash unless it is empty.
     tables: list[Table]
     figures: list[Planned]
-    pictures: dict[str, str]  # These are the figures' data URLs, by name.
+    pictures: dict[str, str]  # These are the figures' data URLs, by name. One that is empty lies beside the page.
 
 
 class Check(NamedTuple):
-    """Predictions beside measurements, with which the demo's page opens."""
+    """Predictions beside measurements, which follow the answer on the demo's page."""
 
+    finding: str  # It relates them to that answer.
     table: Table
     picture: str  # This is a data URL.
     notes: list[str]
@@ -63,19 +64,25 @@ def sections_of(experiment: Experiment, cases: list[Case]) -> list[Section]:
     return sections
 
 
-def _within_budget(parts: list[Part]) -> list[Part]:
-    """Drop the pictures that do not fit in the page. The leading figures go in first."""
-    figures = sorted(((part, planned) for part in parts for planned in part.figures), key=lambda one: not one[1].lead)
-    sizes = itertools.accumulate(len(part.pictures[planned.name]) for part, planned in figures)
-    fitting = {(part.folder, planned.name) for (part, planned), size in zip(figures, sizes) if size <= _PICTURE_BYTES}
-    return [
-        part._replace(pictures={name: url for name, url in part.pictures.items() if (part.folder, name) in fitting})
-        for part in parts
-    ]
+def embedded(figures: list[Planned], pictures: list[bytes]) -> list[str]:
+    """Return each picture's data URL, or nothing if it does not fit in the page. The leading figures go in first."""
+    urls, size = [data_url(png) for png in pictures], 0
+    for place in sorted(range(len(urls)), key=lambda place: not figures[place].lead):
+        if (size := size + len(urls[place])) > _PICTURE_BYTES:
+            urls[place] = ""
+    return urls
+
+
+def _prose(text: str) -> Markup:
+    """Set a note, in which backticks mark code. helpers.js does the same."""
+    return Markup("").join(
+        Markup("<code>%s</code>") % part if at % 2 else escape(part) for at, part in enumerate(CODE.split(text))
+    )
 
 
 def page_of(
     experiment: Experiment,
+    answers: list[Answer],
     sections: list[Section],
     parts: list[Part],
     overall: Part,
@@ -83,14 +90,16 @@ def page_of(
     check: Check | None,
 ) -> str:
     """Render the page. `parts` has one part for each of the `sections`."""
-    (overall, *parts), cases = _within_budget([overall, *parts]), [section.case for section in sections]
+    cases = [section.case for section in sections]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("simlab.reporting"), autoescape=True, undefined=jinja2.StrictUndefined
     )
+    environment.filters["prose"] = _prose
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("index.html").render(
         experiment=experiment,
-        answers=[answer_of(ranking) for ranking in rankings(cases)],
+        answers=answers,
+        answer_of={answer.best.case.slug: answer for answer in answers},
         number_of={case.slug: number for number, case in enumerate(cases, 1)},
         overall=overall,
         policies=explained_policies(cases),

@@ -2,6 +2,10 @@
 
 The formula's factors are not derived by hand. Each setting is priced as `sweep` prices it, on a few probe profiles,
 and the factors are solved for. Further probes check the formula, so a setting that does not follow it is never shown.
+So the page has no rule of pricing that could disagree with `sweep`.
+
+A range is no such formula. The page has each setting's range at the profile's own costs, and for other costs the widest
+that any probe has, both as shares of the speedup.
 """
 
 from dataclasses import replace
@@ -75,13 +79,17 @@ class Formulas(NamedTuple):
     plain: np.ndarray  # [terms]: the factors of plain decoding.
     factors: np.ndarray  # [settings, terms]
     holds: np.ndarray  # [settings]
-    shares: np.ndarray  # [settings, 2]: at the profile's own costs, the ends of the range over the speedup.
+    shares: np.ndarray  # [settings, 4]: the range's ends over the speedup, at the profile's own costs and at any.
 
 
-def _formulas(profile: Profile, plain_ms: np.ndarray, token_ms: np.ndarray, *shares: np.ndarray) -> Formulas:
+def _formulas(
+    profile: Profile, plain_ms: np.ndarray, token_ms: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> Formulas:
     """Solve the formulas from the probes' times of plain decoding [probes] and of the settings [settings, probes]."""
     (plain, plain_holds), (factors, holds) = _solved(profile, plain_ms[None]), _solved(profile, token_ms)
-    return Formulas(plain[0], factors, holds & plain_holds, np.column_stack([share[:, -1] for share in shares]))
+    return Formulas(
+        plain[0], factors, holds & plain_holds, np.column_stack([low[:, -1], high[:, -1], low.min(1), high.max(1)])
+    )
 
 
 class Repricer:

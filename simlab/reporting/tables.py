@@ -33,6 +33,7 @@ _HELP = {
     "Headroom": "The share that the policy takes of the oracle's lead over the best fixed draft length.",
     "Tokens per round": "The tokens that one pass of the target yields, at the best setting.",
 }
+_FULL_ENOUGH = 0.9
 _HELD_OUT = "Each policy's setting is chosen on four fifths of the prompts and scored on the fifth, in turn."
 _ONE_PROMPT = "With one prompt, nothing is held out: a setting is chosen on the prompt that scores it."
 
@@ -87,7 +88,10 @@ def _finished(table: Table, cases: list[Case], marks: set[str]) -> Table:
 
 
 def main_table(cases: list[Case]) -> Table:
-    """Tabulate each policy by data set and target."""
+    """Tabulate each policy by data set and target.
+
+    Data sets stand side by side if that leaves few cells empty. Otherwise each has its own part of the table.
+    """
     several, parts, marks = len({case.drafter for case in cases}) > 1, [], set()
     places = {(ranking.target, ranking.dataset): ranking for ranking in rankings(cases)}
     cells: dict[str, dict[str, dict[str, list[Cell]]]] = {}  # The keys are the target, the policy and the data set.
@@ -110,10 +114,19 @@ def main_table(cases: list[Case]) -> Table:
         parts.append(
             pd.concat([rows.loc[:, :"headroom_share"].assign(**labels), rows.loc[:, "speedup_ci_low":]], axis=1)
         )
-    datasets, rules = list(dict.fromkeys(case.dataset for case in cases)), []
-    body: list[list[Cell]] = []
+    datasets, body, rules = list(dict.fromkeys(case.dataset for case in cases)), list[list[Cell]](), []
+    filled = [len(by_dataset) / len(datasets) for policies in cells.values() for by_dataset in policies.values()]
+    if sum(filled) < _FULL_ENOUGH * len(filled):
+        datasets, cells = (
+            ["Speedup"],
+            {
+                f"{target}; {name}": {policy: {"Speedup": own[name]} for policy, own in policies.items() if name in own}
+                for target, policies in cells.items()
+                for name in datasets
+            },
+        )
     for target, policies in cells.items():
-        rules.append(len(body))
+        rules += [len(body)] if policies else []
         for policy, by_dataset in policies.items():
             figures = (cell for name in datasets for cell in by_dataset.get(name, [Cell("n/a")] * 3))
             body.append([Cell(target), Cell(policy), *figures])

@@ -40,6 +40,20 @@ def _shown(spans: list[Span], budget_bytes: int) -> dict[str, Any]:
     return {"spans": texts, "cut": len(texts) < len(spans)}
 
 
+def _first_shown(comparison: Comparison, requests: list[dict[str, Any]]) -> list[int]:
+    """Return the request and the two policies to open on: static, and the fastest policy that differs from it."""
+    methods = comparison.methods
+    static, *others = (
+        methods.assign(other=methods["role"] != "static", bound=methods["role"] == "bound")
+        .sort_values(["other", "bound", "speedup"], ascending=[True, True, False], kind="stable")
+        .index.tolist()
+    )
+    for other, (place, request) in itertools.product(others, enumerate(requests)):
+        if request["runs"][static]["spans"] != request["runs"][other]["spans"]:
+            return [place, static, other]
+    return [0, static, [*others, static][0]]
+
+
 def viewer_data(comparison: Comparison, job: Job, budget_bytes: int) -> dict[str, Any]:
     """Return as many of the first requests as fit the budget, under each policy's best setting."""
     scorer, specs = Scorer(job, comparison.trace.row_group(0), 0), comparison.methods["policy"].tolist()
@@ -64,11 +78,10 @@ def viewer_data(comparison: Comparison, job: Job, budget_bytes: int) -> dict[str
             counts = {"rounds": int(rounds[row]), "speedup": round(float(speedups[row]), 4)}
             request["runs"].append(counts | _shown(spans[row], share_bytes))
     count = max(1, sum(size <= budget_bytes for size in itertools.accumulate(map(_size, requests))))
-    names = comparison.methods["family"].tolist()
     return {
         "policies": specs,
         "fidelities": comparison.sweep["fidelity"].iloc[[places[spec] for spec in specs]].tolist(),
-        "first": [names.index("static"), names.index(comparison.best) or min(1, len(names) - 1)],
+        "first": _first_shown(comparison, requests[:count]),
         "requests": requests[:count],
         "total": len(comparison.trace),
     }

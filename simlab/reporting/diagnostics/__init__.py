@@ -1,4 +1,4 @@
-"""The data behind the report's figures. docs/figures.md says which function of `simlab.plots` draws each table."""
+"""The data behind the report's figures. Each function of `simlab.plots` names the one that makes its table."""
 
 from simlab.reporting.diagnostics.rounds import along_request, round_statistics, win_by_request
 from simlab.reporting.diagnostics.speedups import (

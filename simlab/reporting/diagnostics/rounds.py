@@ -216,14 +216,14 @@ class _LengthCounts:
 
 
 def round_statistics(
-    comparison: Comparison, job: Job, request: str | None = None, policy: str | None = None
+    comparison: Comparison, job: Job, request: str | None = None, policy: str | None = None, with_easy: bool = True
 ) -> dict[str, pd.DataFrame]:
-    """Return the tables lengths, by_position, easy_runs, easy_raster, calibration and along_request, by name."""
+    """Return the tables lengths, by_position and along_request, and `with_easy` easy_runs, easy_raster and calibration."""
     lengths, easy = [(setting, _LengthCounts(setting)) for setting in featured(comparison)], EasyTokens()
     calibrate = "confidence" in job.drafter.signals and not job.drafter.traits.is_log
     columns = job.columns_for([setting for setting, _ in lengths], ("confidence",) if calibrate else ())
     for scorer in scorers(job, comparison.trace.row_groups(columns)):
-        if job.drafter.has_table:
+        if with_easy and job.drafter.has_table:
             easy.add(scorer.replayers(Static())[0], calibrate)
         for setting, counts in lengths:
             counts.add(scorer.rounds(setting))

@@ -12,8 +12,8 @@ from simlab.policies import Setting, Static
 from simlab.policies.specs import parse_grid
 from simlab.policies.traits import role_of
 from simlab.reporting.cases import Case
-from simlab.reporting.plots.policies import NO_WINNER, NOT_MEASURED
-from simlab.reporting.plots.style import INTERVAL, RANGE
+from simlab.reporting.columns import INTERVAL, NO_WINNER, NOT_MEASURED, RANGE
+from simlab.reporting.screening import contenders
 from simlab.simulation.counts import ACCEPTED, DRAFTED, Steps, independent_tokens
 from simlab.simulation.options import Options
 from simlab.simulation.prices import Charges, Prices
@@ -95,8 +95,9 @@ def methods_by_case(cases: Sequence[Case]) -> pd.DataFrame:
         rows = methods(case.comparison).query("role != 'bound'")
         rows = rows.loc[rows.groupby("role", sort=False)["speedup"].idxmax()]
         parts.append(rows.assign(case=case.slug, drafter=case.drafter, dataset=case.dataset, target=case.target))
+        parts[-1] = parts[-1].assign(machine=case.machine, model=case.model)
     columns = ["case", "drafter", "dataset", "target", "role", "family", "policy", "fidelity", "pricing", "speedup"]
-    return pd.concat(parts, ignore_index=True)[[*columns, *INTERVAL]]
+    return pd.concat(parts, ignore_index=True)[[*columns, *INTERVAL, *RANGE, "machine", "model"]]
 
 
 def under_load(
@@ -118,23 +119,11 @@ _DRAFTER_SCALES = np.geomspace(1 / 64, 64, 13)  # These multiply the present dra
 _TIE = 1.002  # A dynamic setting that only ties with a static one has not won.
 
 
-def _contenders(rows: pd.DataFrame) -> list[str]:
-    """Return every static length, and each other policy's best setting as drafting gets cheaper or dearer.
-
-    A dear drafter favours short drafts, as a large batch does, and so does a charge on each drafted token.
-    """
-    rest_ms = rows["total_ms"] - rows["drafter_ms"]
-    drafted_ms = rows["drafted"] * rows["baseline_ms"] / rows["tokens"] / 16
-    times = [rest_ms + scale * rows["drafter_ms"] for scale in _DRAFTER_SCALES]
-    times += [rows["total_ms"] + scale * drafted_ms for scale in _DRAFTER_SCALES]
-    best = pd.concat(times, axis=1, ignore_index=True).groupby(rows["family"]).idxmin().to_numpy().ravel()
-    return rows["policy"][rows.index.isin(best) | (rows["role"] == "static")].tolist()
-
-
 def winners(comparison: Comparison) -> pd.DataFrame:
     """Tabulate the fastest setting at each drafter cost and batch size, tuned and scored on the first row group.
 
     `today` marks the comparison's own. Any other batch size beyond the profile's timings has the winner "not measured".
+    It tries every static length, but only the `contenders` of the other policies, so a sweep may find a little more.
     """
     profile, trace, options = comparison.profile, comparison.trace.first_row_group(), comparison.options
     rows = comparison.sweep[comparison.sweep["role"].isin(["static", *RIVALS])]
@@ -147,7 +136,8 @@ def winners(comparison: Comparison) -> pd.DataFrame:
         )
         for cost in costs
     ]
-    policies, parts = [comparison.policies[spec] for spec in _contenders(rows)], []
+    tried = rows["policy"][rows.index.isin(contenders(rows, _DRAFTER_SCALES)) | (rows["role"] == "static")]
+    policies, parts = [comparison.policies[spec] for spec in tried], []
     with workers() as pool:
         for size in sorted({*_BATCH_SIZES, options.batch_size}) if options.can_batch else [1]:
             if size > max(profile.batch, default=1) and size != options.batch_size:

@@ -3,7 +3,8 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from simlab.reporting.plots.style import BLUE, RANGE, RED, axes, band, literal, log_ticks, paper_style
+from simlab.reporting.columns import RANGE
+from simlab.reporting.plots.style import BLUE, RED, axes, band, literal, log_ticks, paper_style
 
 _LABELS = {"k": "Draft length", "batch_size": "Batch size", "context": "Tokens of context"}
 

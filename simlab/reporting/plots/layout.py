@@ -1,13 +1,27 @@
-"""Fits a figure of one plot to a size. It measures once, where matplotlib's own layout draws the figure again."""
+"""Fits a report's figure to each of its sizes, and gives its files.
 
+It measures once, where matplotlib's constrained layout draws the figure again and takes about 45% longer.
+"""
+
+import io
+from collections.abc import Callable
 from functools import cache
 
+import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.backends.backend_agg import RendererAgg
+from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
+from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox, ScaledTranslation
+from PIL import Image
+
+from simlab.reporting.plots.style import ONE_COLUMN, TWO_COLUMNS, as_bytes, paper_style
 
 _PAD = 0.04  # Like every length here, this is in inches.
+_SIZES = {"-1col.pdf": ONE_COLUMN, "-2col.pdf": TWO_COLUMNS, ".png": (4.8, 3.0)}  # The keys end the files' names.
+_PAGE_DPI = 250
+_PAGE_COLOURS = 128  # With a palette, a picture takes half the bytes.
 
 
 @cache
@@ -60,3 +74,28 @@ def fit(ax: Axes, size: tuple[float, float]) -> None:
         legend.set_bbox_to_anchor(anchor, figure.transFigure)
     name = ax.xaxis.label.get_window_extent(renderer).transformed(inches)
     ax.xaxis.label.set_x((_inside(left + across / 2, name.width, width) - left) / across)
+
+
+def _png(figure: Figure) -> bytes:
+    (canvas := FigureCanvasAgg(figure)).draw()
+    pixels = np.asarray(canvas.buffer_rgba())
+    # Most of a figure is long runs of one colour, so the palette is chosen for one pixel of each run.
+    flat = pixels.reshape(-1, 4)
+    starts = np.flatnonzero(np.append(True, np.diff(flat.view(np.uint32)[:, 0]) != 0))
+    runs = Image.fromarray(flat[None, starts, :3]).quantize(_PAGE_COLOURS, Image.Quantize.MAXCOVERAGE)
+    small = Image.fromarray(np.repeat(np.asarray(runs)[0], np.diff(starts, append=len(flat))).reshape(pixels.shape[:2]))
+    small.putpalette([255 if level > 250 else level for level in runs.getpalette() or ()])  # The paper stays white.
+    small.save(content := io.BytesIO(), "png")
+    return content.getvalue()
+
+
+def files_of(draw: Callable[..., Axes], endings: tuple[str, ...], height: float | None) -> dict[str, bytes]:
+    """Draw a plot, which takes `ax`, and return its file for each of these endings."""
+    files = {}
+    with paper_style(), rc_context({"text.hinting": "no_hinting"}):  # Hinting is slow, and does not show at this size.
+        figure = Figure(dpi=_PAGE_DPI)
+        ax = draw(ax=figure.add_subplot())
+        for ending in endings:
+            fit(ax, (_SIZES[ending][0], height or _SIZES[ending][1]))
+            files[ending] = _png(figure) if ending == ".png" else as_bytes(figure, "pdf")
+    return files

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
+from matplotlib.transforms import blended_transform_factory
 
+from simlab.reporting.columns import HEADING_ROWS, INTERVAL, NO_WINNER, NOT_MEASURED, RANGE, case_headings
 from simlab.reporting.plots.style import (
     BLUE,
     GREEN,
-    INTERVAL,
-    RANGE,
     RED,
     SKY,
     axes,
@@ -83,33 +83,35 @@ def methods(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def by_case(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Draw each drafter's best static chain, dynamic chain and tree, from `diagnostics.methods_by_case`.
 
-    The rows are grouped by machine and prompts.
+    The rows are grouped by machine, target and prompts, whose names stand above each group on lines of their own.
     """
-    ax, cases = axes(ax, f"{speedup_label(data)}, with its 95% interval"), data.drop_duplicates("case")
-    words: dict[str, Any] = {"ha": "right", "va": "center", "fontsize": 7.5, "bbox": {"color": "white", "pad": 0}}
+    ends = RANGE if RANGE[0] in data else INTERVAL
+    ax = axes(ax, f"{speedup_label(data)}, with its {'range' if ends == RANGE else '95% interval'}")
+    cases, place = data.drop_duplicates("case"), 0.0
+    across = blended_transform_factory(ax.figure.transSubfigure, ax.transData)
+    words: dict[str, Any] = {"va": "center", "fontsize": 8, "bbox": {"color": "white", "pad": 1}, "in_layout": False}
     places: dict[str, float] = {}
-    keys, place = ["target", "dataset"] if cases["dataset"].nunique() > 1 else ["target"], 0.0
-    for names, rows in cases.fillna("").groupby(keys, sort=False):
-        heading = ", ".join(literal(name, most) for name, most in zip(names, (42 if len(keys) > 1 else 60, 18)))
-        ax.text(1, place, heading, transform=ax.get_yaxis_transform(), in_layout=False, **words)
-        places |= {case: place + 0.8 + row for row, case in enumerate(rows["case"])}
-        place += len(rows) + 0.7
+    for heading, rows in cases.groupby(case_headings(cases), sort=False):
+        for line in str(heading).split("\n"):
+            ax.text(0.015, place, literal(line), transform=across, **words)
+            place += HEADING_ROWS
+        places |= {case: place + 0.3 + row for row, case in enumerate(rows["case"])}
+        place += len(rows) + 0.2
     kinds = [role for role in _KINDS if data["role"].eq(role).any()]
     for role, shift in zip(kinds, 0.27 * (np.arange(len(kinds)) - (len(kinds) - 1) / 2)):
         rows, (label, style) = data[data["role"] == role], _KINDS[role]
         heights = rows["case"].map(places) + shift
-        ax.hlines(heights, *(rows[end] for end in INTERVAL), color=style["color"], linewidth=0.7)
+        ax.hlines(heights, *(rows[end] for end in ends), color=style["color"], linewidth=0.7)
         ax.plot(rows["speedup"], heights, linestyle="none", label=label, **style)
     for middle in places.values():
         ax.axhspan(middle - 0.46, middle + 0.46, color="0.94", linewidth=0, zorder=0)
     _rows(ax, [literal(name, 24) for name in cases["drafter"]], cases["case"].map(places).tolist())
-    ax.set_ylim(place - 0.35, -0.35)
-    plain_line(ax.axvline, data[["speedup", INTERVAL[0]]])
+    ax.set_ylim(place - 0.45, -0.35)
+    plain_line(ax.axvline, data[["speedup", ends[0]]])
     legend(ax)
     return ax
 
 
-NOT_MEASURED, NO_WINNER = "not measured", "none"  # These stand in for a cell's winner.
 _BLANK_WIDTH = 0.45  # One column of this width stands for all the batch sizes that were not measured.
 
 

@@ -7,6 +7,7 @@ from matplotlib.patches import Patch
 
 from simlab.core.errors import SimlabError, one_of
 from simlab.core.metrics import measure
+from simlab.reporting.columns import MOST_TOKENS
 from simlab.reporting.plots.style import (
     BLUE,
     EASY,
@@ -91,7 +92,6 @@ def calibration(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-MOST_TOKENS = 1000  # Of a longer output only the start is drawn, as a round would be thinner than a line.
 _MOST_PARTED = 120  # Between more rounds than this, white lines would hide the bars.
 _MOST_MARKED = 80  # More requests than this are drawn as a line.
 _MOST_POLICIES = 2

@@ -10,9 +10,8 @@ from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
 
 from simlab.core.errors import SimlabError
+from simlab.reporting.columns import INTERVAL, RANGE
 from simlab.reporting.plots.style import (
-    INTERVAL,
-    RANGE,
     SKY,
     are_whole,
     as_places,

@@ -1,10 +1,8 @@
 """One look for all figures. Series differ in marker or dash as well as colour."""
 
-import contextlib
 import io
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,75 +15,45 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.path import Path as Outline
-from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
 from simlab.core.errors import one_of
-from simlab.core.files import PathLike, atomic, scratch_folder
+from simlab.core.files import PathLike, atomic
 from simlab.core.notes import notify
+from simlab.reporting.columns import INTERVAL
 
-_LATIN = frozenset([*map(chr, range(32, 127)), *"\N{MINUS SIGN}\N{MULTIPLICATION SIGN}\N{HORIZONTAL ELLIPSIS}"])
 _SHIPPED = ("STIXGeneral", "DejaVu Sans")  # Both come with matplotlib. The first looks like a paper's Times.
-# Those two have no Chinese, Japanese or Korean. These do, and each is usual on macOS, Windows or Linux.
-_CJK = (
-    "Arial Unicode MS", "Microsoft YaHei", "Yu Gothic", "Malgun Gothic", "Droid Sans Fallback", "WenQuanYi Zen Hei",
-    "NanumGothic", "PingFang SC", "Hiragino Sans", "Apple SD Gothic Neo", "Noto Sans CJK SC", "Noto Sans CJK JP",
-    "Source Han Sans SC",
-)  # fmt: skip
+_CJK = "\u6c49\u9ad4\u3042\ud55c"  # Those two lack these: a simplified and a traditional Han, a kana and a Hangul.
+_CJK_BYTES = 10**6  # A font that has thousands of such characters is larger than this, so few fonts need be opened.
+
+
+@cache
+def _characters(family: str) -> frozenset[int]:
+    file = font_manager.findfont(font_manager.FontProperties(family=[family]))
+    return frozenset(font_manager.get_font(file).get_charmap())
 
 
 @cache
 def families() -> list[str]:
     """Return the font families. Each character is set in the first that has it."""
-    installed = set(font_manager.get_font_names())
-    return [*_SHIPPED, *(name for name in _CJK if name in installed)]
+    fonts = (font for font in font_manager.fontManager.ttflist if Path(font.fname).is_file())
+    large = {font.name for font in fonts if font.weight == 400 and Path(font.fname).stat().st_size > _CJK_BYTES}
+    names = sorted(name for name in large if "lastresort" not in name.lower().replace(" ", ""))
+    found = (next((name for name in names if ord(char) in _characters(name)), None) for char in _CJK)
+    return list(dict.fromkeys([*_SHIPPED, *filter(None, found)]))
 
 
-def _file_of(family: str) -> str:
-    return font_manager.findfont(font_manager.FontProperties(family=[family]))
-
-
-def check_characters(text: str) -> None:
-    """Warn if some of the text would be drawn as boxes."""
-    if text.isascii():
-        return
-    fonts = [font_manager.get_font(_file_of(name)) for name in families()]
-    if not all(any(font.get_char_index(ord(char)) for font in fonts) for char in text):
+def _drawable(text: str) -> str:
+    """Give each character that no font has by its code point, as the tables do, where it would be drawn as a box."""
+    lacking = {char for char in text if not char.isascii() and not any(ord(char) in _characters(n) for n in families())}
+    if lacking:
         notify(
             "missing-glyphs",
-            f"No installed font that simlab knows has all the characters of '{text}', so a figure shows boxes for "
-            "some. Use another name, or for Chinese, Japanese or Korean install Noto Sans CJK and delete the font "
-            f"list in {matplotlib.get_cachedir()}.",
+            f"No installed font has all the characters of '{text}', so a figure gives some by their codes. For Chinese, "
+            f"Japanese or Korean, install Noto Sans CJK and delete the font list in {matplotlib.get_cachedir()}.",
             text,
         )
-
-
-@contextlib.contextmanager
-def latin_font() -> Iterator[Path]:
-    """Yield a temporary copy of the first font, with only the characters that most figures need.
-
-    For each PDF, matplotlib reads a whole font to embed a few of its glyphs, and for each piece of text it looks up the
-    font by name. This file in the font's place makes both quick.
-    """
-    from fontTools import subset
-
-    options = subset.Options(layout_features=["kern"], legacy_kern=True, hinting=False)
-    options.drop_tables.append("FFTM")  # The subsetter would log a warning about this table.
-    with scratch_folder() as folder:
-        with subset.load_font(_file_of(_SHIPPED[0]), options) as font, atomic(folder / "latin.ttf") as scratch:
-            (subsetter := subset.Subsetter(options)).populate(text="".join(_LATIN))
-            subsetter.subset(font)
-            font.save(scratch)
-        yield folder / "latin.ttf"
-
-
-def set_in(ax: Axes, latin: Path) -> None:
-    """Set a finished plot in the `latin_font`, if that has all of its characters. Later ticks follow the first."""
-    texts = [*ax.get_xticklabels(), *ax.get_yticklabels(), *ax.findobj(Text)]  # Asking gives a tick its text.
-    if all(_LATIN.issuperset(text.get_text().replace("\n", "")) for text in texts):
-        for text in texts:
-            text.set_fontfamily(_SHIPPED[0])
-            text.get_fontproperties().set_file(latin)
+    return "".join(f"[U+{ord(char):04X}]" if char in lacking else char for char in text)
 
 
 ONE_COLUMN, TWO_COLUMNS = (3.3, 2.6), (6.9, 2.9)  # These are a figure's width and height in inches.
@@ -93,8 +61,6 @@ ONE_COLUMN, TWO_COLUMNS = (3.3, 2.6), (6.9, 2.9)  # These are a figure's width a
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
 SKY, RED, YELLOW = "#56B4E9", "#D55E00", "#F0E442"
 HARD, EASY = "#7A2E00", "#BFE1F5"
-INTERVAL = ("speedup_ci_low", "speedup_ci_high")  # These columns hold a speedup's 95% interval.
-RANGE = ("speedup_low", "speedup_high")
 _COLOURS = (BLUE, RED, GREEN, PINK, ORANGE, SKY, "#555555")
 _COLUMN_CHARACTERS, _KEY_CHARACTERS = 68, 7  # These are the widths of a legend and of an entry's key.
 _DPI = 160
@@ -145,7 +111,7 @@ def shortened(text: object, most: int) -> str:
 
 def literal(text: object, most: int = 60) -> str:
     """Escape text so that matplotlib will not read it as mathematics, or hide it from a legend."""
-    check_characters(line := shortened(text, most))
+    line = shortened(_drawable(shortened(text, most)), most)
     return (" " if line.startswith("_") else "") + line.replace("$", r"\$")
 
 
@@ -223,18 +189,10 @@ def legend(ax: Axes, columns: int = 3, **entries: Any) -> None:
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, borderaxespad=0.1, **spacing, **entries)
 
 
-@contextmanager
-def drawing() -> Iterator[None]:
-    """Apply the paper style, and mute matplotlib's warnings of missing characters, which `literal` reports."""
-    with paper_style(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        yield
-
-
 def as_bytes(figure: Figure, kind: str, dpi: int = _DPI) -> bytes:
     """Return a figure as a "png", "pdf" or "svg" file. The same figure gives the same bytes."""
     metadata, content = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(kind), io.BytesIO()
-    with drawing():
+    with paper_style():
         figure.savefig(content, format=kind, dpi=dpi, metadata=metadata)
     return content.getvalue()
 

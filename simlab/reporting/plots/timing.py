@@ -111,7 +111,10 @@ def measured_figure(table: pd.DataFrame, title: str, footnote: str) -> Figure:
             drawn = ax.barh(places + shift, values, 0.36, xerr=errors, color=colour, error_kw={"lw": 0.8}, label=label)
             ax.bar_label(drawn, [f"{value:.2f}\N{MULTIPLICATION SIGN}" for value in values], padding=3)
         ax.axvline(1, color="black", linestyle="--", linewidth=0.8, label="plain decoding")
-        names = [literal(name).replace(", n-max", ",\nn-max") for name in table["setting"]]
+        names = [
+            literal(name).replace(", n-max", ",\nn-max", "(" not in name).replace(" (", "\n(")
+            for name in table["setting"]
+        ]
         ax.set_yticks(places, names, fontsize=9, linespacing=1)
         ax.tick_params(axis="y", length=0)
         ax.margins(x=0.1)

@@ -14,12 +14,12 @@ function roundStep(size) {
 }
 
 // `curve` and `present` are rows of fixed lengths. `levels` are the rows that get a line across.
-function drawCurve(svg, curve, present, levels, hasRanges) {
+function drawCurve(svg, curve, present, levels) {
   const width = svg.clientWidth, height = svg.clientHeight;
   if (!width) return;
   const left = 44, right = width - 14, top = 18, bottom = height - 40;
   const speedups = [1, ...[...curve, ...present, ...levels].map((row) => row.speedup)];
-  if (hasRanges) speedups.push(...curve.flatMap((row) => [row.low, row.high]));
+  speedups.push(...curve.flatMap((row) => [row.low, row.high]));
   const highest = Math.max(...speedups) * 1.04, lowest = Math.max(Math.min(...speedups) - 0.12 * highest, 0);
   const y = (speedup) => bottom - ((bottom - top) * (speedup - lowest)) / (highest - lowest);
   // Lengths stand at even spaces, and the line is broken where some are skipped.
@@ -41,7 +41,7 @@ function drawCurve(svg, curve, present, levels, hasRanges) {
     }
   });
   parts.push(shape("text", { x: (left + right) / 2, y: height - 4, "text-anchor": "middle" }, "Fixed draft length, in tokens"));
-  for (const row of hasRanges ? curve : []) {
+  for (const row of curve) {
     parts.push(shape("rect", { x: x(row.length) - space / 2, y: y(row.high), width: space, height: y(row.low) - y(row.high), class: "range" }));
   }
   parts.push(shape("path", { d: path(present), class: "of-present" }));
@@ -53,9 +53,8 @@ function drawCurve(svg, curve, present, levels, hasRanges) {
   const best = fastest(curve);
   for (const row of curve) {
     const dot = shape("circle", { cx: x(row.length), cy: y(row.speedup), r: row === best ? 6 : 3, class: "of-static" });
-    dot.append(shape("title", {}, `${row.spec}: ${times(row.speedup)}`));
+    dot.append(shape("title", {}, `${row.spec}: ${times(row.speedup)}, ${ends(row)}`));
     parts.push(dot);
   }
-  const label = { x: Math.max(x(best.length), left + 22), y: y(best.speedup) + 22, "text-anchor": "middle", class: "best" };
-  svg.replaceChildren(...parts, shape("text", label, times(best.speedup)));
+  svg.replaceChildren(...parts);
 }

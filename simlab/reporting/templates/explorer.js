@@ -3,26 +3,32 @@
 const FLAGS = { draft_ms: "--draft-ms", target_ms: "--target-ms", verify_token_ms: "--verify-token-ms", overhead_ms: "--overhead-ms" };
 // A slider reaches three times the profile's own value, and at least this share of the target's pass.
 const REACH = { draft_ms: 0.5, target_ms: 3, verify_token_ms: 0.2, overhead_ms: 0.5 };
-const FACTS = 5; // the numbers of a row that stand before its factors
+const LACKING = { profile: "not for these prompts and batch size", group: "not for this profile and batch size", batch_size: "not for this profile and prompts" };
+const FACTS = 7; // the numbers of a row that stand before its factors
 
 const termsOf = (c) => [1, c.draft_ms, c.target_ms, c.verify_token_ms, c.overhead_ms, (c.draft_ms * c.verify_token_ms) / c.target_ms];
 const fastest = (rows) => rows.reduce((best, row) => (row.speedup > best.speedup ? row : best), rows[0]);
 const milliseconds = (value) => String(+value.toPrecision(4));
 const quoted = (word) => (/^[\w.,:=+/-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
-// Each setting of a view, with its speedup at these costs. Its range holds only at the profile's own costs.
-function priced(data, view, costs) {
+// Each setting of a view, with its speedup at these costs. Its range is rough if they are not the profile's own.
+function priced(data, view, costs, isRough = false) {
   view.numbers ??= new Float32Array(Uint8Array.from(atob(view.rows), (char) => char.charCodeAt(0)).buffer);
   const terms = termsOf(costs), width = FACTS + view.terms.length, rows = [];
   const plainMs = view.plain.reduce((sum, factor, at) => sum + factor * terms[at], 0);
   for (let start = 0; start < view.numbers.length; start += width) {
-    const [setting, fidelity, tokensPerRound, lowShare, highShare, ...factors] = view.numbers.subarray(start, start + width);
+    const [setting, fidelity, tokensPerRound, ...shares] = view.numbers.subarray(start, start + FACTS);
+    const [lowShare, highShare] = shares.slice(isRough ? 2 : 0), factors = view.numbers.subarray(start + FACTS, start + width);
     const [spec, name, role] = data.settings[setting];
     const speedup = plainMs / factors.reduce((sum, factor, at) => sum + factor * terms[view.terms[at]], 0);
     const length = role === "static" ? Number(spec.split("=")[1]) : null;
-    rows.push({ spec, name, role, length, speedup, low: speedup * lowShare, high: speedup * highShare, tokensPerRound, fidelity: Object.keys(MARKS)[fidelity] });
+    rows.push({ spec, name, role, length, speedup, low: speedup * lowShare, high: speedup * highShare, isRough, tokensPerRound, fidelity: Object.keys(MARKS)[fidelity] });
   }
   return rows;
+}
+
+function rangeText(row) {
+  return row.low.toPrecision(3) === row.high.toPrecision(3) ? "if these times hold" : `${row.isRough ? "about " : ""}${ends(row)}`;
 }
 
 const fixedLengths = (rows) => rows.filter((row) => row.role === "static").sort((a, b) => a.length - b.length);
@@ -68,7 +74,6 @@ class Explorer {
     this.find(".reset").addEventListener("click", () => {
       Object.assign(this.state, this.start, { moved: {} });
       this.show();
-      keepChoices();
     });
     this.find(".copy").addEventListener("click", () => {
       getSelection().selectAllChildren(this.find(".command code"));
@@ -88,11 +93,8 @@ class Explorer {
   }
 
   pick(name, value) {
-    const { state, start } = this;
-    state[name] = value;
-    if (name === "profile") state.moved = {};
-    if (!this.viewOf(state)) state.batch_size = start.batch_size;
-    if (!this.viewOf(state)) state.group = start.group;
+    this.state[name] = value;
+    if (name === "profile") this.state.moved = {};
     this.show();
   }
 
@@ -112,14 +114,18 @@ class Explorer {
 
   showMenus() {
     const { data, state, start } = this;
+    // A choice never changes another. One that the page has no figures for, beside the others, cannot be made.
     const fill = (name, options) => {
-      this.find(`[name=${name}]`).replaceChildren(...options.filter(Boolean).map(([value, text]) => new Option(text, value)));
+      this.find(`[name=${name}]`).replaceChildren(...options.filter(([value]) => this.viewOf({ ...start, [name]: value }) || this.viewOf({ ...state, [name]: value })).map(([value, text]) => {
+        const disabled = !this.viewOf({ ...state, [name]: value });
+        return Object.assign(new Option(text + (disabled ? ` (${LACKING[name]})` : ""), value), { disabled });
+      }));
       this.find(`[name=${name}]`).value = state[name];
     };
     const note = (profile, place) => (place === start.profile ? " (present)" : profile.case ? "" : " (bundled)");
-    fill("profile", data.profiles.map((one, profile) => this.viewOf({ ...start, profile }) && [profile, one.name + note(one, profile)]));
-    fill("group", data.groups.map((one, group) => this.viewOf({ ...state, group }) && [group, `${one.name ?? "All"} (${one.requests})`]));
-    fill("batch_size", data.batch_sizes.map((size) => this.viewOf({ ...state, batch_size: size }) && [size, size + (this.isUntimed(size) ? " (not timed)" : "")]));
+    fill("profile", data.profiles.map((one, profile) => [profile, one.name + note(one, profile)]));
+    fill("group", data.groups.map((one, group) => [group, `${one.name ?? "All"} (${one.requests})`]));
+    fill("batch_size", data.batch_sizes.map((size) => [size, size + (this.isUntimed(size) ? " (not timed)" : "")]));
   }
 
   showSliders(inUse) {
@@ -142,32 +148,31 @@ class Explorer {
     return times(row.speedup) + MARKS[guessed ? "estimated" : row.fidelity];
   }
 
-  get hasRanges() {
-    return Object.keys(this.state.moved).length === 0;
-  }
-
-  rangeText(row) {
-    const ends = [row.low, row.high].map((end) => end.toPrecision(3));
-    return this.hasRanges && ends[0] !== ends[1] ? ends.join(" to ") : "";
+  // Whether nothing differs from a case of the report, whose own choice of policy then stands.
+  get isReported() {
+    const { state, data } = this;
+    return Boolean(this.profile.chosen) && !state.group && state.batch_size === data.batch_size && !Object.keys(state.moved).length;
   }
 
   showFinding(leaders) {
-    const figure = (role, row) => {
-      const made = element("span", `best-${role}`, this.speedupText(row));
-      Object.assign(made.dataset, { policy: row.spec, value: row.speedup });
-      return made;
-    };
-    const fixed = fastest(this.curve), before = fastest(this.present);
-    const ending = (row) => (this.rangeText(row) ? `, in a range of ${this.rangeText(row)}.` : ".");
-    const lines = [["Best fixed length: ", counted(fixed.length, "token"), ", at ", figure("static", fixed), ending(fixed)]];
-    const about = this.hasRanges ? [] : ["These figures take the costs as you have set them. The command below gives their ranges."];
+    const fixed = fastest(this.curve), before = fastest(this.present), shown = [fixed, ...this.levels], about = [];
+    const top = (this.isReported && shown.find((row) => row.name === this.profile.winner)) || fastest(shown);
+    const lines = [top, ...shown.filter((row) => row !== top)].map((row) => {
+      const figure = element("span", `best-${row.role}`, this.speedupText(row));
+      Object.assign(figure.dataset, { policy: row.spec, value: row.speedup });
+      const kind = { static: "fixed length", dynamic: "dynamic policy", tree: "tree" }[row.role];
+      const name = row === fixed ? counted(row.length, "token") : element("code", "", row.spec);
+      const lead = row !== top ? `Next, a ${kind}` : this.isReported ? `The report's choice, a ${kind}` : `Fastest here, a ${kind}`;
+      return [`${lead}: `, name, ", at ", figure, ` (${rangeText(row)}).`];
+    });
     for (const row of this.levels) {
-      const gain = Number((100 * (row.speedup / fixed.speedup - 1)).toFixed(1)), kind = row.role === "tree" ? "tree" : "policy";
+      const gain = Number((100 * (row.speedup / fixed.speedup - 1)).toFixed(1));
       const against = gain ? `${Math.abs(gain).toFixed(1)}% ${gain > 0 ? "faster" : "slower"} than` : "level with";
-      lines.push([`Best ${kind}: `, element("code", "", row.spec), ", at ", figure(row.role, row), ending(row)]);
-      about.push(`The ${kind} is ${against} the best fixed length. Its rule: ${ruleOf(this.root, row.name)}`);
+      about.push(`On these prompts, ${row.name} is ${against} the best fixed length. Its rule: ${ruleOf(this.root, row.name)}`);
     }
-    if (before && this.isMoved) about.push(`On the present hardware, the best fixed length is ${before.length}, at ${times(before.speedup)}.`);
+    const winner = this.data.profiles[this.start.profile].winner;
+    if (!this.isReported && this.data.reads_costs.includes(winner)) about.push(`The report's choice, ${winner}, reads the costs, so it cannot be priced again here.`);
+    if (before && this.isMoved) about.push(`On the present hardware, the best fixed length is ${before.length}, at ${times(before.speedup)} (${rangeText(before)}).`);
     if (leaders[0].speedup <= 1) lines.unshift(["Speculation does not pay at these costs."]);
     this.find(".finding").replaceChildren(...lines.map((line) => element("span", "line", ...line)));
     this.find(".about").textContent = about.join(" ");
@@ -188,12 +193,12 @@ class Explorer {
       element("td", "text", row.name, element("span", "small line", ruleOf(this.root, row.name))),
       element("td", "text", row.spec.slice(row.name.length + 1).replaceAll(",", ", ")),
       number(this.speedupText(row)),
-      number(this.rangeText(row) || "n/a"),
+      number(rangeText(row)),
       number(row.tokensPerRound.toFixed(2)),
     ]);
     fill(".lengths", this.curve, (row) => {
       const before = this.present.find((one) => one.length === row.length);
-      return [element("td", "text", row.length), number(this.speedupText(row)), number(this.rangeText(row) || "n/a"), number(before ? times(before.speedup) : "n/a")];
+      return [element("td", "text", row.length), number(this.speedupText(row)), number(rangeText(row)), number(before ? `${times(before.speedup)} (${rangeText(before)})` : "n/a")];
     });
   }
 
@@ -212,14 +217,15 @@ class Explorer {
 
   // `inUse` is the control that the reader is typing in or dragging, which is left as it is.
   show(inUse) {
-    const { data, state, start } = this, view = this.viewOf(state), rows = priced(data, view, this.costs);
+    const { data, state, start } = this, view = this.viewOf(state), chosen = this.isReported ? this.profile.chosen : [];
+    const rows = [...chosen, ...priced(data, view, this.costs, Object.keys(state.moved).length > 0)];
     const presentView = this.viewOf({ ...state, profile: start.profile });
     const names = [...new Set(rows.map((row) => row.name))];
-    const leaders = names.map((name) => fastest(rows.filter((row) => row.name === name))).sort((a, b) => b.speedup - a.speedup);
+    const leaders = names.map((name) => chosen.find((row) => row.name === name) ?? fastest(rows.filter((row) => row.name === name))).sort((a, b) => b.speedup - a.speedup);
     this.isMoved = state.profile !== start.profile || Object.keys(state.moved).length > 0;
     this.curve = fixedLengths(rows);
     this.present = presentView ? fixedLengths(priced(data, presentView, data.profiles[start.profile].costs)) : [];
-    this.levels = ["dynamic", "tree"].map((role) => leaders.find((row) => row.role === role)).filter(Boolean);
+    this.levels = ["dynamic", "tree"].map((role) => [...chosen, ...leaders].find((row) => row.role === role)).filter(Boolean);
     this.showMenus();
     this.showSliders(inUse);
     this.showFinding(leaders);
@@ -231,13 +237,13 @@ class Explorer {
     const all = counted(data.settings.length, "setting");
     this.find(".tried").textContent = view.tried < data.settings.length ? `${view.tried.toLocaleString("en")} of the ${all}` : all;
     this.find(".fitted").hidden = !state.group;
-    this.find(".legend .of-range").hidden = !this.curve.some((row) => this.rangeText(row));
-    this.find(".caveats").replaceChildren(...view.notes.map((place) => element("p", "note small", data.notes[place])));
+    const unsaid = view.notes.filter((place) => !data.profiles[start.profile].said.includes(place));
+    this.find(".caveats").replaceChildren(...unsaid.map((place) => element("p", "note small", ...prose(data.notes[place]))));
     this.find(".where").textContent = manifestPath() === "manifest.json" ? "Run it in the report's folder." : "";
     this.find(".command code").textContent = this.command(leaders);
   }
 
   draw() {
-    drawCurve(this.find(".curve"), this.curve, this.isMoved ? this.present : [], this.levels, this.hasRanges);
+    drawCurve(this.find(".curve"), this.curve, this.isMoved ? this.present : [], this.levels);
   }
 }

@@ -10,6 +10,7 @@ function element(tag, className, ...children) {
 }
 
 const times = (speedup) => `${speedup.toPrecision(3)}\u00D7`;
+const ends = (row) => `${row.low.toPrecision(3)} to ${row.high.toPrecision(3)}`;
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 function ruleOf(inside, name) {
@@ -22,9 +23,13 @@ function labelCells(table) {
   for (const cell of table.querySelectorAll("td")) cell.dataset.label = headings[cell.cellIndex];
 }
 
+// A note, in which backticks mark code. page.py does the same.
+const prose = (text) => text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? element("code", "", part) : part));
+
 // The reader's choices are kept with the browser's history, so that Back finds them as they were left.
 const choices = history.state?.choices ?? {};
 
 function keepChoices() {
-  history.replaceState({ ...history.state, choices }, "");
+  choices.folds = Array.from(document.querySelectorAll("details"), (fold) => fold.open);
+  history.replaceState({ ...history.state, choices, top: scrollY }, "");
 }

@@ -28,7 +28,7 @@ function rowsOf(run) {
 function startViewer(viewer) {
   const data = JSON.parse(viewer.querySelector("script").textContent);
   const menus = Array.from(viewer.querySelectorAll("select")), [chooser, ...policies] = menus;
-  const picked = choices[`${viewer.closest(".view").id} viewer`] ??= [0, ...data.first];
+  const picked = choices[`${viewer.closest(".view").id} viewer`] ??= data.first;
   chooser.append(...data.requests.map((request) => new Option(request.name)));
   for (const menu of policies) menu.append(...data.policies.map((spec) => new Option(spec)));
 

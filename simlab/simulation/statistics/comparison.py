@@ -74,9 +74,10 @@ def _answered(parts: list[Scores], trace: Trace) -> tuple[pd.DataFrame, np.ndarr
     """Return the sweep without plain decoding, its times [rows, requests], and the times of plain decoding."""
     parts = [scores for scores in parts if len(scores.refused) < len(scores.policies)]
     table = pd.concat([table_of(scores, trace.name) for scores in parts], ignore_index=True)
-    request_ms = np.concatenate(
-        [np.delete(part.request_ms[:, 0], list(part.refused), axis=0) for part in parts if part.request_ms is not None]
-    )
+    times = ((part, part.request_ms) for part in parts if part.request_ms is not None)
+    request_ms = np.array([ms[0] for part, rows in times for row, ms in enumerate(rows) if row not in part.refused])
+    for part in parts:
+        part.request_ms = None  # On a long trace, these times are most of the memory in use.
     return table.iloc[1:].reset_index(drop=True), request_ms[1:], request_ms[0].astype(float)
 
 
@@ -90,7 +91,7 @@ def _with_intervals(table: pd.DataFrame, request_ms: np.ndarray, plain: np.ndarr
 
 
 def _family_row(rows: pd.DataFrame, top: pd.Series, setting: Setting, held: HeldOut, static: HeldOut) -> dict[str, Any]:
-    """Return a family's figures. `rows` are its settings, and `top` is the best of them on all the prompts."""
+    """Return a family's figures. `rows` are all the settings tried, and `top` is the best on all the prompts."""
     speedup, gain = held.speedup, held.over(static)
     return {
         "speedup": speedup.value,
@@ -129,6 +130,7 @@ def comparison_of(
     plain = resampler.totals(plain_ms)[:, 0]
     table = _with_intervals(table, request_ms, plain, resampler)
 
+    tried = table if entered.screened_out is None else pd.concat([table, entered.screened_out.assign(speedup=0.0)])
     held: dict[str, HeldOut] = {}
     family_rows, held_ms = [], []
     for _, rows in table[table["role"] != "recorded"].groupby("family", sort=False):  # Static comes first.
@@ -141,7 +143,7 @@ def comparison_of(
         family_rows.append(
             {"family": name, "role": top["role"], "policy": top["policy"], "fidelity": fidelity}
             | {"mean_speedup": (plain_ms / held_ms[-1]).mean()}
-            | _family_row(rows, top, known[top["policy"]], held[name], held["static"])
+            | _family_row(tried[tried["family"] == name], top, known[top["policy"]], held[name], held["static"])
         )
 
     families = pd.DataFrame(family_rows)
@@ -164,7 +166,7 @@ def comparison_of(
         methods=families[[*_FIRST_COLUMNS, *families.columns.drop(_FIRST_COLUMNS)]],
         groups=_group_table(trace, families, plain_ms, np.array(held_ms), prompts, options.seed),
         sweep=table,
-        notes=list(dict.fromkeys(voiding + tuning_caveats(table) + notes)),
+        notes=list(dict.fromkeys(voiding + tuning_caveats(tried) + notes)),
         trace=trace,
         profile=profile,
         options=options,

@@ -47,6 +47,7 @@ class Entrants(NamedTuple):
     settings: list[Setting]  # Plain decoding comes first, and then every static length.
     needed: list[list[Setting]]  # The trace must answer one of each: a given setting, or a named policy's grid.
     usual: list[str]  # These families have their usual grid.
+    screened_out: pd.DataFrame | None = None  # These further settings, as a sweep's rows, lost on a sample.
 
 
 def _first_policies(trace: Trace, options: Options, names: Container[str]) -> list[Setting]:

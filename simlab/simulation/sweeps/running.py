@@ -25,7 +25,8 @@ from simlab.simulation.sweeps.workers import Workers
 from simlab.traces import RowGroup, Trace
 
 _UNIT_SETTINGS = 512  # A unit of work replays about this many settings on one row group.
-_ORDERED_SETTINGS = 4  # A unit that takes all row groups in order has fewer, as each may hold tens of megabytes.
+_ORDERED_SETTINGS = 32  # A unit that takes all row groups in order has fewer, as each keeps its latest rounds.
+_REMEMBERING_SETTINGS = 4  # Under a drafter that remembers, each may hold tens of megabytes.
 _LADDER_WEIGHT = 32  # A ladder takes about as long as this many settings.
 
 
@@ -113,7 +114,8 @@ def _score_pass(
     ordered: list[tuple[bool, list[Task]]] = []  # These take all the row groups in order.
     for (interpreted, in_order), tasks in sorted(by_path.items()):
         if in_order:
-            ordered += [(interpreted, unit) for unit in _units(tasks, pool.threads, _ORDERED_SETTINGS)]
+            size = _REMEMBERING_SETTINGS if job.drafter.remembers else _ORDERED_SETTINGS
+            ordered += [(interpreted, unit) for unit in _units(tasks, pool.threads, size)]
         else:
             at_least = -(-pool.threads // row_groups)
             independent += [(interpreted, unit) for unit in _units(tasks, at_least, _UNIT_SETTINGS)]
