@@ -78,6 +78,8 @@ from .simulation.serving.sweep import (
 from .simulation.serving.traffic import read_arrivals as read_arrivals
 from .simulation.statistics.comparison import Comparison as Comparison, compare as compare
 from .simulation.sweeps.folds import fit as fit
+from .simulation.sweeps.ranking import rank_drafters as rank_drafters
+from .simulation.sweeps.reach import Reach as Reach, reach as reach
 from .simulation.sweeps.replay import Replay as Replay, replay as replay
 from .simulation.sweeps.results import write_csv as write_csv
 from .simulation.sweeps.sweep import best as best, break_even as break_even, sweep as sweep

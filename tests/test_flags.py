@@ -12,11 +12,10 @@ from conftest import A6000, DATA
 from fake_machine import PROMPTS, machine_fixture, write_model  # noqa: F401
 
 import simlab
-from simlab.advice.recommend import drafting_of
 from simlab.cli import cli
 from simlab.drafters.specs import drafter_for
 from simlab.engines import BUILT_IN_ENGINES, shell
-from simlab.engines.base import ENGINES, Drafting
+from simlab.engines.base import ENGINES, Drafting, drafting_of
 from simlab.engines.llamacpp.models import Models
 from simlab.engines.pairs import LAYER_IDS
 

@@ -10,13 +10,10 @@ from simlab.advice.under_load import search_under_load
 from simlab.core.errors import SimlabError, public
 from simlab.core.files import several
 from simlab.core.notes import Note, announce
-from simlab.drafters.base import Drafter
-from simlab.drafters.imported import Imported
 from simlab.drafters.methods import METHODS
 from simlab.drafters.recorded import RecordedDrafter
 from simlab.drafters.specs import DrafterChoice, drafter_for, drafter_grid, spec_of
-from simlab.drafters.stack import Stacked
-from simlab.engines.base import ENGINES, Drafting, Engine
+from simlab.engines.base import ENGINES, Engine, drafting_of
 from simlab.engines.observed import Pages
 from simlab.hardware.profile import ProfileLike, load_profile
 from simlab.policies.specs import parse_policy
@@ -25,29 +22,6 @@ from simlab.simulation.options import Options
 from simlab.simulation.serving.loads import loads_of, options_under
 from simlab.simulation.sweeps.job import Job, drafter_as_run, in_replay_order
 from simlab.traces import Trace, TraceLike, load_trace
-
-
-def drafting_of(drafter: Drafter, model: str | None, method: str | None) -> Drafting:
-    """Return what an engine needs to know to give settings for a drafter that was replayed."""
-    if isinstance(drafter, Stacked):
-        *first, last = (
-            replace(drafting_of(part, model, method), length=length or 1)
-            for part, length in zip(drafter.parts, drafter.lengths)
-        )
-        return replace(last, stacked=tuple(first))
-    if drafter.method.name not in METHODS and not isinstance(drafter, RecordedDrafter):
-        raise SimlabError(f"No engine runs the drafter '{drafter.name}'. Use `simlab sweep` to find its best policy.")
-    if not isinstance(drafter, RecordedDrafter):
-        return Drafting(
-            drafter.method.name, model if drafter.cost.passes else None, drafter, length=drafter.traits.longest
-        )
-    rule = METHODS.named(method) if method else drafter.method
-    if rule.name != drafter.method.name and not isinstance(drafter, Imported):
-        raise SimlabError(
-            f"This trace is of the method '{drafter.method.name}', not of '{method}'. "
-            "For n-grams, use --drafter lookup:ngram=3."
-        )
-    return Drafting(rule.name, model or (drafter.traits.model if drafter.traits.has_tokens else None), drafter)
 
 
 def _choices(

@@ -145,7 +145,8 @@ times = group(
 )
 _HARDWARE_HELP = "A TOML file, or a profile or a device that `simlab hardware` lists."
 one_profile = group(option("--hardware", metavar="PROFILE", help=_HARDWARE_HELP), times)
-profiles = group(option("--hardware", multiple=True, metavar="PROFILE", help=f"{_HARDWARE_HELP} Repeatable."), times)
+hardwares = option("--hardware", multiple=True, metavar="PROFILE", help=f"{_HARDWARE_HELP} Repeatable.")
+profiles = group(hardwares, times)
 drafter = shared("drafter")
 schedule = group(shared("schedule"), shared("cache_reuse"))
 engine, context = shared("engine"), shared("context")

@@ -27,11 +27,22 @@ _WINS = {
 }
 
 
+def verdict_text(row: Any) -> str:
+    """Say whether a setting beats plain decoding across its whole range."""
+    from simlab.simulation.choice import Candidate, choose
+
+    if row.get("role") == "bound":
+        return "the oracle is a bound, which no policy can run"
+    verdict = choose([Candidate(None, row["speedup"], row["speedup_low"], row["speedup_high"])]).verdict
+    return {"pays": "speculation pays", "loses": "speculation does not pay", "open": "speculation may or may not pay"}[
+        verdict
+    ]
+
+
 def _facts(row: dict[str, Any], with_prefill: bool) -> dict[str, str]:
     """Word a replay's summary, a line for each fact."""
     requests, plain_ms = number_of(row["requests"], "request"), measure("baseline_ms_per_token", row)
     facts = {
-        "policy": f"{row['policy']} on {row['hardware']}",
         "speedup": f"{speedup_text(row)} pooled, {row['mean_speedup']:.2f}x as the mean of {requests}",
         "fidelity": f"{row['fidelity']} rounds, {row['pricing']} pricing",
         "tokens": f"{row['tokens']:,} in {row['rounds']:,} rounds, {row['tokens_per_round']:.2f} a round",
@@ -56,7 +67,7 @@ def _facts(row: dict[str, Any], with_prefill: bool) -> dict[str, str]:
 
 
 @click.command()
-@click.argument("trace")
+@click.argument("trace", nargs=-1, required=True)
 @option(
     "--policy",
     required=True,
@@ -64,6 +75,7 @@ def _facts(row: dict[str, Any], with_prefill: bool) -> dict[str, str]:
     help="When to stop drafting, such as static:k=5. `simlab policies` lists the choices.",
 )
 @o.group(o.one_profile, o.drafter, o.schedule, o.engine, o.batch_size, o.pricing, o.interpreted, o.as_json)
+@o.shared("acceptance")
 @option("--rounds", is_flag=True, help="Also list every round.")
 @option("--tokens", is_flag=True, help="List every round with its proposed and target token ids.")
 @option(
@@ -77,7 +89,7 @@ def replay(as_json: bool, rounds: bool, tokens: bool, plot: str | None, request:
     """Predict the speedup of one policy.
 
     This works out the rounds that the policy would run on TRACE, and prices them on a hardware profile. TRACE is a
-    file, or a name that `simlab info` lists.
+    file, or a name that `simlab info` lists. A policy that picks its drafters takes several, or their folder.
 
     \b
     Example:
@@ -92,17 +104,18 @@ def replay(as_json: bool, rounds: bool, tokens: bool, plot: str | None, request:
     if as_json:
         print_json(result.to_dict(rounds, tokens))
         return
-    if rounds or tokens:
-        table = result.rounds_of(tokens=tokens)
-        table = table.assign(**{name: table[name].map(str) for name in ("draft", "target") if name in table})
-        say(table.to_string(index=False) + "\n")
-    if "win_over_ar" in result.summary:
-        print_table(result.requests.to_dict("records"), _WINS)
-        say()
+    say(f"{result.summary['policy']} on {result.summary['hardware']}: {verdict_text(result.summary)}.")
     print_facts(_facts(result.summary, arguments["with_prefill"]))
     if result.shares is not None:
         say()
         print_table(result.shares.to_dict("records"), _SHARES)
+    if "win_over_ar" in result.summary:
+        say()
+        print_table(result.requests.to_dict("records"), _WINS)
+    if rounds or tokens:
+        table = result.rounds_of(tokens=tokens)
+        table = table.assign(**{name: table[name].map(str) for name in ("draft", "target") if name in table})
+        say("\n" + table.to_string(index=False))
 
 
 @click.command()

@@ -1,5 +1,7 @@
 """The commands that compare many settings: sweep, report and demo."""
 
+import math
+import shlex
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -9,21 +11,29 @@ from click import option
 
 import simlab
 from simlab.cli import options as o
-from simlab.cli.output import PREDICTED_AND_MEASURED, print_json, print_table, say, speedup_text
+from simlab.cli.output import PREDICTED_AND_MEASURED, print_facts, print_json, print_table, say, speedup_text
+from simlab.cli.replay import verdict_text
 from simlab.core.metrics import columns_of
 
 _MOST_ROWS = 40  # If one trace and profile have more rows, each family's best stands for the family.
+_MOST_CASES = 3  # With more, each case has one row of one table.
+_SETTING = {"policy": ("policy", ""), "shown": ("speedup", ""), **columns_of("tokens_per_round")}
 _COLUMNS = {
-    "policy": ("policy", ""),
-    "shown": ("speedup", ""),
+    **_SETTING,
     **columns_of("acceptance_rate"),
     "drafts": ("drafted\nmean/max", ">"),
     "accepts": ("accepted\nmean/max", ">"),
     **columns_of("passes_per_round", "drafter_share", "ms_per_token"),
 }
-_TOKENS = columns_of("tokens_per_round")
-_OPTIONAL = {"sequential_speedup": ("one\ndevice", ".2f"), "win_over_ar": ("over\nbest AR", ".2f")}
-_MOST_DRAFTERS = 4  # Up to this many drafters get a table each.
+_OPTIONAL = {"sequential_speedup": ("one\ndevice", ".2f")}
+_CASES = {"trace": ("trace", ""), "machine": ("hardware", ""), "batch_size": ("batch", "d")}
+_FRONTIER = {
+    "acceptance": ("acceptance\nat k=1", ".1%"),
+    "allowed": ("a pass may\ntake (ms)", ""),
+    "policy": ("best at\ntoday's cost", ""),
+    "shown": ("speedup", ""),
+    **columns_of("tokens_per_round"),
+}
 _MEASURED = {
     "setting": ("setting", ""),
     **PREDICTED_AND_MEASURED,
@@ -37,72 +47,159 @@ _run_code = option(
 )
 
 
-def _print_rows(rows: Any) -> None:
+def _records(rows: Any) -> list[dict[str, Any]]:
+    return [row | {"shown": speedup_text(row)} for row in rows.to_dict("records")]
+
+
+def _place(row: Any, table: Any) -> str:
+    return f"on {row['machine']}" + (f", batch {row['batch_size']}" if table["batch_size"].max() > 1 else "")
+
+
+def _say_flags(row: Any) -> None:
+    """Print the flags that replay this row. A spec of the user's own policy or drafter would lack its file."""
+    from simlab.drafters.specs import DRAFTERS, RECORDED, members_of
+    from simlab.policies import BUILT_IN
+
+    is_named = all(part.partition(":")[0] in (*DRAFTERS, RECORDED) for part in members_of(row["drafter"]))
+    if row["speedup"] > 1 and row["policy"].partition(":")[0] in BUILT_IN and row.get("role") != "bound":
+        say("To paste: " + shlex.join(["--policy", row["policy"], *["--drafter", row["drafter"]] * is_named]))
+
+
+def _say_best(rows: Any, leader: Any, table: Any) -> None:
+    """Print the verdict on one drafter, and its best setting of each role, the fastest first."""
+    from simlab.simulation.sweeps.results import fastest_rows, surer_row
+
+    say(f"{leader['trace']} {_place(leader, table)}: {verdict_text(leader)}.")
+    best = {row["role"]: row for row in fastest_rows(rows, ["role"]).to_dict("records") if row["role"] != "bound"}
+    for role, row in sorted(best.items(), key=lambda item: -item[1]["speedup"]):
+        words = f"Best {role}: {row['policy']} {speedup_text(row, 'at ')}"
+        if role != "static" and "static" in best:
+            words += f", {row['speedup'] / best['static']['speedup'] - 1:+.1%} against the best static"
+        say(words)
+        if (surer := surer_row(rows[rows["role"] == role], row)) is not None:
+            say(f"  Its lead rests on what is unsure. The surest is {surer['policy']} {speedup_text(surer, 'at ')}")
+    _say_flags(leader)
+    say()
+
+
+def _print_settings(rows: Any, title: str) -> None:
+    if len(rows) > _MOST_ROWS:
+        title, rows = f"{title}The best of each family, among {len(rows):,} settings:", simlab.best(rows, "family")
     records = [
         row
-        | {"shown": speedup_text(row), "drafts": f"{row['mean_drafted']:.1f}/{row['longest_drafted']}"}
+        | {"drafts": f"{row['mean_drafted']:.1f}/{row['longest_drafted']}"}
         | {"accepts": f"{row['mean_accepted']:.1f}/{row['longest_accepted']}"}
-        for row in rows.to_dict("records")
+        for row in _records(rows)
     ]
-    columns = _COLUMNS | (_TOKENS if (rows["role"] == "tree").any() else {})  # Trees are compared by that.
-    print_table(records, columns | {key: column for key, column in _OPTIONAL.items() if key in rows})
+    if title:
+        say(title.strip())
+    print_table(records, _COLUMNS | {key: column for key, column in _OPTIONAL.items() if key in rows})
 
 
-def _print_drafters(leaders: Any) -> None:
-    ranked = leaders.sort_values("speedup", ascending=False, kind="stable")
-    ranked = ranked[(ranked["role"] != "bound") | (ranked["role"] == "bound").all()].drop_duplicates("drafter")
-    records = [row | {"shown": speedup_text(row)} for row in ranked.head(_MOST_ROWS).to_dict("records")]
-    kept = {key: _COLUMNS[key] for key in ("policy", "shown", "acceptance_rate")}
-    print_table(records, {"drafter": ("drafter", "")} | kept | _TOKENS)
+def _print_drafters(rows: Any, table: Any) -> None:
+    """Print one contest's winner, and then a row for each drafter, as Spec-Bench does."""
+    from simlab.simulation.sweeps.ranking import IN_GROUP
+
+    ranked = simlab.rank_drafters(rows)
+    first, second, *_ = records = _records(ranked.head(_MOST_ROWS))
+    if first["is_best"]:
+        say(f"The fastest drafter {_place(first, table)} is {first['drafter_name']}: {verdict_text(first)}.")
+        unsure = ", and their ranges overlap" if second["speedup_high"] > first["speedup_low"] else ""
+        say(f"Best: {first['policy']} {speedup_text(first, 'at ')}")
+        say(f"That is {first['speedup'] / second['speedup'] - 1:+.1%} against {second['drafter_name']}{unsure}.")
+        _say_flags(first)
+    else:
+        say(f"These drafters are not ranked {_place(first, table)}, as they are priced at one cost or are only bounds.")
+    say()
+    groups = {key: (key.removeprefix(IN_GROUP), ".2f") for key in ranked if key.startswith(IN_GROUP)}
+    columns = {"drafter_name": ("drafter", ""), "policy": ("best policy", ""), **groups}
+    print_table(records, columns | columns_of("tokens_per_round") | {"shown": ("overall", "")})
     if len(ranked) > _MOST_ROWS:
         say(f"These are the fastest of {len(ranked):,} drafters. --out writes them all.")
 
 
 def print_sweep(table: Any) -> None:
-    from simlab.simulation.sweeps.results import CASE, surer_row
+    """Print the answers, and then the tables that they come from."""
+    from simlab.simulation.sweeps.ranking import leaders_of
 
-    def title(row: Any) -> str:
-        batch = f", batch {row['batch_size']}" if table["batch_size"].max() > 1 else ""
-        drafter = f", {row['drafter']}" if compares and "drafter" in row else ""
-        return f"{row['trace']} on {row['hardware']}{batch}{drafter}"
-
-    leaders, compares = simlab.best(table, "family"), "drafter_family" in table
-    has_many = compares and table["drafter"].nunique() > _MOST_DRAFTERS
-    if len(table[CASE].drop_duplicates()) <= 12 and not has_many:
-        for _, rows in table.groupby(CASE, sort=False):
-            few = len(rows) <= _MOST_ROWS
-            say(title(rows.iloc[0]) + ("" if few else f": the best of each family, among {len(rows):,} settings"))
-            _print_rows(rows if few else leaders[leaders.index.isin(rows.index)])
-            say()
-    if table["batch_size"].nunique() > 1:
-        for row in simlab.break_even(table).itertuples():
-            never = f"still pays at batch {table['batch_size'].max()}"
-            ending = f"stops paying at batch {row.stops_paying_at:.0f}" if row.stops_paying_at > 0 else never
-            drafter = f", {row.drafter}" if compares else ""
+    leaders, contests = leaders_of(table, ["contest"]), [rows for _, rows in table.groupby("contest")]
+    compares = [rows["drafter_name"].nunique() > 1 for rows in contests]
+    for row in simlab.break_even(table).itertuples() if table["batch_size"].nunique() > 1 else ():
+        never = f"still pays at batch {table['batch_size'].max()}"
+        ending = f"stops paying at batch {row.stops_paying_at:.0f}" if row.stops_paying_at > 0 else never
+        if table["drafter"].nunique() <= _MOST_ROWS:
+            drafter = f", {row.drafter}" if "drafter_family" in table else ""
             say(f"{row.trace} on {row.hardware}{drafter}: speculation {ending}.")
-    for _, rows in leaders.groupby(CASE[:-1], sort=False) if compares else ():
-        say(title(rows.iloc[0].drop("drafter")) + ": each drafter under its best policy")
-        _print_drafters(rows)
-        say()
-    if has_many or (compares and table["role"].nunique() == 1):
+    if len(contests) > _MOST_CASES * (4 if any(compares) else 1):
+        rows = leaders_of(table, ["contest", "drafter_name"])  # Drafters that are not ranked have a row each.
+        rows = rows[rows["is_best"] | ~rows["contest"].isin(rows["contest"][rows["is_best"]])].sort_values("contest")
+        ends = f"from {rows['speedup'].min():.2f}x to {rows['speedup'].max():.2f}x"
+        say(f"Speculation pays in {(rows['speedup_low'] > 1).sum():,} of {len(rows):,} cases. The best run {ends}.\n")
+        cases = _CASES | {"drafter_name": ("drafter", "")} if any(compares) else _CASES
+        print_table(_records(rows), {key: at for key, at in cases.items() if rows[key].nunique() > 1} | _SETTING)
         return
-    cases = simlab.best(leaders).groupby(CASE, sort=False)
-    for _, rows in cases:
-        best, several = {row["role"]: row for row in rows.to_dict("records")}, len(cases) > 1
-        if several:
-            say(title(rows.iloc[0]))
-        for role in (role for role in ("static", "dynamic", "tree") if role in best):
-            row, words = best[role], ""
-            if role != "static" and "static" in best:
-                words += f", {row['speedup'] / best['static']['speedup'] - 1:+.1%} against the best static"
-            if row.get("win_over_ar", 0) > 0:
-                words += f", {row['win_over_ar']:.2f} times the best AR drafter"
-            if row["speedup"] < 1:
-                words += ", slower than plain decoding"
-            say(f"{'  ' if several else ''}Best {role}: {row['policy']} {speedup_text(row, 'at ')}{words}")
-            rivals = table[(table[CASE] == rows.iloc[0][CASE]).all(axis=1) & (table["role"] == role)]
-            if (surer := surer_row(rivals, row)) is not None:
-                say(f"  Its lead rests on what is unsure. The surest is {surer['policy']} {speedup_text(surer, 'at ')}")
+    alone = [(rows, leaders[leaders.index.isin(rows.index)].iloc[0]) for rows, of in zip(contests, compares) if not of]
+    for rows, leader in alone:
+        _say_best(rows, leader, table)
+    for place, rows in enumerate(rows for rows, has_rivals in zip(contests, compares) if has_rivals):
+        if place:
+            say()
+        _print_drafters(rows, table)
+    for place, (rows, leader) in enumerate(alone):
+        if place or any(compares):
+            say()
+        _print_settings(rows, f"{leader['trace']} {_place(leader, table)}. " if len(contests) > 1 else "")
+
+
+def _needed(*values: float, pattern: str) -> str:
+    """Word a cost or an acceptance with its range, in which a NaN is an end that nothing reaches."""
+    figure, *ends = ("none" if math.isnan(at) else format(at, pattern) for at in values)
+    return figure if ends[0] == ends[1] else f"{figure} ({' to '.join(ends)})"
+
+
+def _print_reach(found: Any) -> None:
+    today, goal = found.today, f"{found.goal:g}x"
+    by_cost, by_rate = (not math.isnan(need.value) for need in (found.draft_ms, found.acceptance))
+    if today["speedup"] >= found.goal:
+        say(f"{goal} is reached already. It holds as far as either of these:")
+    elif by_cost or by_rate:
+        say(f"{goal} takes {'either of these' if by_cost and by_rate else 'one thing'}:")
+    else:
+        together = "Together they can, as the table shows." if found.frontier["draft_ms"].notna().any() else ""
+        say(f"Neither a cheaper drafter nor a higher acceptance reaches {goal} alone. {together or 'Nor do both.'}")
+    cost = (
+        f"a pass of at most {_needed(*found.draft_ms, pattern='.3g')} ms"
+        if by_cost
+        else "even a free drafter falls short"
+    )
+    rate = (
+        f"at least {_needed(*found.acceptance, pattern='.1%')} at k=1, estimated"
+        if by_rate
+        else "even 100% falls short"
+    )
+    now = f"{today['policy']} {speedup_text(today, 'at ')}, with {today['draft_ms']:.3g} ms a pass"
+    print_facts({"cost": cost, "acceptance": rate, "today": f"{now} and {today['acceptance']:.1%} accepted at k=1"})
+    say()
+    ends = ("draft_ms", "draft_ms_low", "draft_ms_high")
+    print_table(
+        [row | {"allowed": _needed(*(row[end] for end in ends), pattern=".3g")} for row in _records(found.frontier)],
+        _FRONTIER,
+    )
+
+
+def _reach(goal: float, policies: Any, arguments: dict[str, Any]) -> Any:
+    from simlab.simulation.pairing import each_trace
+
+    for name in ("traces", "hardware", "draft_ms", "target_ms", "acceptance"):
+        first, *others = (each_trace(arguments[name]) if name == "traces" else arguments[name]) or [None]
+        if others:
+            raise click.UsageError(f"With --reach, {o.flag_of(name)} takes one value. Run it once for each.")
+        arguments[name] = first
+    return simlab.reach(arguments.pop("traces"), goal, policies, **arguments)
+
+
+def _grid(flag: str, help: str) -> o.Decorator:
+    return o.numbers(float, flag, metavar="GRID", help=help)
 
 
 @click.command()
@@ -119,13 +216,18 @@ def print_sweep(table: Any) -> None:
     metavar="GRID",
     help="The drafters to try, such as ngram-simple:n=2..6. The trace's own is called recorded. Repeatable.",
 )
-@o.group(o.profiles, o.schedule, o.engine, o.batch_sizes, o.pricing, o.interpreted, o.as_json)
+@o.group(o.hardwares, o.schedule, o.engine, o.batch_sizes, o.pricing, o.interpreted, o.as_json)
+@_grid("--draft-ms", "Milliseconds for one drafter pass, in place of the profile's, as in 2 or 1..6.")
+@_grid("--target-ms", "The target's milliseconds a token. With --draft-ms, no profile is needed.")
+@_grid("--verify-token-ms", "Suppose that each further token adds this much to the target's pass, on average.")
+@_grid("--overhead-ms", "Suppose that each round has this overhead, in place of the profile's.")
+@_grid("--acceptance", "Estimate the recorded drafter as if this share of its drafts were accepted at k=1.")
 @option(
-    "--verify-token-ms",
+    "--reach",
     type=float,
-    help="Suppose that each further token adds this much to the target's pass, on average.",
+    metavar="SPEEDUP",
+    help="Find the drafter's cost, and the acceptance, that give this speedup. By default it tries fixed lengths.",
 )
-@option("--overhead-ms", type=float, help="Suppose that each round has this overhead, in place of the profile's.")
 @option("--group", multiple=True, metavar="NAME", help="Replay only the requests of this group. Repeatable.")
 @option(
     "--case",
@@ -135,24 +237,35 @@ def print_sweep(table: Any) -> None:
 )
 @_run_code
 @option("--out", metavar="FILE.csv", help="Write a row for every setting.")
-@o.plot("speedup against each parameter")
+@o.plot("speedup against each parameter, or the frontier of --reach")
 @option("--skip-unanswerable", is_flag=True, help="Leave out settings that a trace cannot answer.")
 @option("--scheduler", metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
 def sweep(
-    policy: tuple[str, ...], case: int | None, out: str | None, plot: str | None, as_json: bool, **arguments: Any
+    policy: tuple[str, ...],
+    case: int | None,
+    reach: float | None,
+    out: str | None,
+    plot: str | None,
+    as_json: bool,
+    **arguments: Any,
 ) -> None:
     """Predict the speedups of many settings, and rank them.
 
-    A grid gives a parameter a range (1..16), a range with a step (0.1..0.9..0.1), or a list (10/20/60).
+    A grid gives a parameter or a cost a range (1..16), a range with a step (0.1..0.9..0.1), or a list (10/20/60).
+    Traces of one target's outputs, or their folder, are ranked with each drafter at its own cost.
 
     \b
     Example:
       simlab sweep smollm2-1.7b-135m --policy static:k=1..8 --hardware cpu-llamacpp-smollm2-1.7b
     """
+    found = None
     if case is None:
         if arguments.pop("run_code"):
             raise click.UsageError("--run-code goes with --case. A file that --policy or --drafter names always runs.")
-        table = simlab.sweep(policies=policy or None, progress=True, **arguments)
+        found = None if reach is None else _reach(reach, policy or None, arguments)
+        table = found.frontier if found else simlab.sweep(policies=policy or None, progress=True, **arguments)
+    elif reach is not None:
+        raise click.UsageError("--reach takes a trace and its --hardware, and no --case.")
     else:
         manifest, *others = arguments.pop("traces")
         if others:
@@ -161,10 +274,14 @@ def sweep(
     if out:
         simlab.write_csv(table, out)
     if as_json:
-        print_json({"rows": table.to_dict("records"), "notes": table.attrs["notes"]})
+        print_json(found.to_dict() if found else {"rows": table.to_dict("records"), "notes": table.attrs["notes"]})
+    elif found:
+        _print_reach(found)
     else:
         print_sweep(table)
-    if plot:
+    if plot and found:
+        simlab.plots.write(simlab.plots.frontier, found, plot)
+    elif plot:
         simlab.plots.save(simlab.plots.sweep_figure(table), plot)
 
 

@@ -31,6 +31,7 @@ MAX_ENGINE_NGRAM = 1024  # This is llama.cpp's own limit.
 MAX_CORPUS_TOKENS = 2**24
 MAX_STACK_DRAFTERS = 8
 MAX_GRID_DRAFTERS = 10_000
+MAX_GRID_COSTS = 1000  # This is for the combinations of a sweep's costs and acceptances.
 MAX_SIGNAL_WIDTH = 256
 MAX_SIGNAL_NUMBERS = 4096  # This is for all the signals of one drafted token together.
 

@@ -108,14 +108,19 @@ class RecordedDraftModel(RecordedDrafter):
             trees=header.trees,
         )
 
-    def table(self, row_group: RowGroup) -> DraftTable:
+    def table(self, row_group: RowGroup, like: np.ndarray | None = None) -> DraftTable:
+        """With `like`, each position is right or wrong, and goes on, as the position that it has there does."""
         output, draft, at, size = (row_group[name] for name in ("output", "draft", "branch_at", "branch_size"))
         tokens = np.concatenate([draft.values, row_group["branch_draft"].values])
         places = at.values + np.repeat(output.offsets[:-1], at.sizes)
         firsts, sizes = np.zeros((2, len(draft.values)), np.int64)
         firsts[places], sizes[places] = len(draft.values) + offsets_of(size.values)[:-1], size.values
         eos = [] if self._as_llamacpp else row_group.header.eos
-        entries = spine_entries(tokens, draft.values == output.values, output.offsets, firsts, sizes, eos)
+        right = draft.values == output.values
+        if like is not None:
+            right, firsts, sizes = right[like], firsts[like], sizes[like]
+            tokens[: len(like)] = np.where(right, output.values, draft.values[like])
+        entries = spine_entries(tokens, right, output.offsets, firsts, sizes, eos)
         if self._as_llamacpp:
             entries[output.offsets[:-1, None], [KNOWN, MATCHED, CLOSED]] = 0, 0, 1
         return new_table(row_group, tokens)._replace(entries=entries, bounds=True)

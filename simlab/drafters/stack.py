@@ -1,4 +1,7 @@
-"""A stack asks its drafters in turn. The first that offers a draft wins the round, and it alone learns from it."""
+"""A stack asks its drafters in turn. The first that offers a draft wins the round, and it alone learns from it.
+
+A policy that defines `pick_drafter` names the one to ask instead.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,10 +11,12 @@ from typing import Any, NamedTuple
 from simlab.core.errors import SimlabError
 from simlab.core.limits import MAX_STACK_DRAFTERS, check_range
 from simlab.drafters.base import Drafter, DrafterTraits, Proposal, Proposer
+from simlab.drafters.borrowed import Borrowed
 from simlab.drafters.methods import Cost, Method
 from simlab.drafters.recorded import Absent, RecordedDrafter
 from simlab.drafters.table import ENDLESS
 from simlab.policies import Setting
+from simlab.policies.traits import is_plain, traits
 from simlab.traces import Header
 
 # A drafter that copies is certain of its tokens, so a policy that reads these signals lets a copy pass.
@@ -38,7 +43,7 @@ class Stacked(Drafter):
 
     def __post_init__(self) -> None:
         check_stack_size(len(self.members))
-        if sum(drafter.cost.passes for drafter in self.parts) > 1:
+        if sum(drafter.cost.passes and not isinstance(drafter, Borrowed) for drafter in self.parts) > 1:
             raise SimlabError(f"'{self.spec}' has several models, but a profile prices one.")
 
     @property
@@ -86,7 +91,7 @@ class Stacked(Drafter):
             depth=main.depth,
             longest=max(filter(None, (drafter.traits.longest for drafter in self.parts)), default=None),
             engine_length=max(filter(None, self.lengths), default=None),
-            sampled=main.sampled,
+            sampled=any(drafter.traits.sampled for drafter in self.parts),
             has_tokens=all(drafter.traits.has_tokens for drafter in self.parts),
         )
 
@@ -115,6 +120,8 @@ class Stacked(Drafter):
     def refusal(self, setting: Setting) -> str | None:
         if any(drafter.traits.is_log for drafter in self.parts):
             return "a log shows its drafter only where that run's rounds began, so it cannot stand in a stack."
+        if isinstance(self.main, Borrowed) and not (traits(setting).picks or is_plain(setting)):
+            return "it has no method pick_drafter, to choose among several traces. `simlab sweep` ranks them."
         absent = next((drafter for drafter in self.parts if isinstance(drafter, Absent)), None)
         return absent.refusal(setting) if absent else super().refusal(setting)
 

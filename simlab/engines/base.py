@@ -1,7 +1,7 @@
 """The interface of an engine, and the registry of engines. docs/engines.md gives the built-in engines' sources."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 from simlab.core.errors import SimlabError, public
@@ -9,7 +9,9 @@ from simlab.core.files import PathLike
 from simlab.core.notes import Note, as_notes
 from simlab.core.registry import Registry
 from simlab.drafters.base import Drafter
+from simlab.drafters.imported import Imported
 from simlab.drafters.methods import METHODS, Method
+from simlab.drafters.recorded import RecordedDrafter
 from simlab.drafters.recorded_head import RecordedHead, head_methods
 from simlab.drafters.stack import Stacked
 from simlab.drafters.table import RoundRule
@@ -56,6 +58,29 @@ class Drafting:
     def options(self, engine: str) -> dict[str, Any]:
         """Return the drafter's options, under the names that this engine gives them."""
         return self.drafter.engine_options(engine) if self.drafter else {}
+
+
+def drafting_of(drafter: Drafter, model: str | None = None, method: str | None = None) -> Drafting:
+    """Return what an engine needs to know to give settings for a drafter that was replayed."""
+    if isinstance(drafter, Stacked):
+        *first, last = (
+            replace(drafting_of(part, model, method), length=length or 1)
+            for part, length in zip(drafter.parts, drafter.lengths)
+        )
+        return replace(last, stacked=tuple(first))
+    if drafter.method.name not in METHODS and not isinstance(drafter, RecordedDrafter):
+        raise SimlabError(f"No engine runs the drafter '{drafter.name}'. Use `simlab sweep` to find its best policy.")
+    if not isinstance(drafter, RecordedDrafter):
+        return Drafting(
+            drafter.method.name, model if drafter.cost.passes else None, drafter, length=drafter.traits.longest
+        )
+    rule = METHODS.named(method) if method else drafter.method
+    if rule.name != drafter.method.name and not isinstance(drafter, Imported):
+        raise SimlabError(
+            f"This trace is of the method '{drafter.method.name}', not of '{method}'. "
+            "For n-grams, use --drafter lookup:ngram=3."
+        )
+    return Drafting(rule.name, model or (drafter.traits.model if drafter.traits.has_tokens else None), drafter)
 
 
 def some_caps(longest: int) -> str:
@@ -112,6 +137,13 @@ class Engine:
         if drafting.drafter:
             self.check_vocabularies(drafting.drafter.traits.vocab_sizes)
             self.check_drafts(drafting.drafter)
+
+    def check_drafter(self, drafter: Drafter) -> None:
+        """Refuse to replay a drafter that the engine cannot run. A head that names no method may be of any."""
+        if isinstance(drafter, RecordedHead) and drafter.method.name not in METHODS:
+            self.check_drafts(drafter)
+        else:
+            self.check(drafting_of(drafter))
 
     def check_vocabularies(self, sizes: Sequence[int] | None) -> None:
         """Refuse a target and a draft model whose vocabularies have these sizes, if they differ too much."""

@@ -3,14 +3,13 @@
 Verifying is the target's cost, whatever drafted. Drafting costs what the profile holds for the drafter's method.
 """
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from simlab.core.errors import SimlabError
 from simlab.drafters.methods import Cost
-from simlab.hardware.profile import Profile, interpolate
+from simlab.hardware.profile import Profile, interpolate, same_model, short_name as short_name
 from simlab.hardware.spreads import CATCHING_UP, SPREADS
 from simlab.hardware.target_passes import FIGURE, HIGH, LOW, WIDTHS, Conditions, Step, TargetPasses, ranged
 from simlab.traces.tree_shape import TreeShape
@@ -52,15 +51,6 @@ class Passes(NamedTuple):
     draft_prefill_token_ms: np.ndarray
     is_timed: np.ndarray  # [widths]
     untimed: list[str]  # These name the other parts whose times the profile lacks.
-
-
-def short_name(name: str | None) -> str:
-    return Path(name or "").name
-
-
-def same_model(recorded: str | None, timed: str) -> bool:
-    """Return whether two names may be those of one model. A missing name may be any model's."""
-    return not recorded or not timed or short_name(recorded).lower() == short_name(timed).lower()
 
 
 def _draft_ms_by_batch(profile: Profile) -> dict[int, float]:

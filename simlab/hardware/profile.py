@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import astuple
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +14,7 @@ from simlab.core.errors import SimlabError, explain_invalid, public
 from simlab.core.files import PathLike, plain_name, read_toml, several, write_text
 from simlab.core.limits import check_range
 from simlab.core.records import count
+from simlab.drafters.methods import METHODS
 from simlab.hardware import catalogue
 from simlab.hardware.shapes import Shape
 
@@ -34,6 +36,15 @@ _Time = Annotated[float, Field(gt=0, lt=1e9, strict=True), AfterValidator(_not_t
 _Extra = Annotated[float, Field(ge=0, lt=1e9, strict=True)]
 _DraftTime = Annotated[_Extra, AfterValidator(_not_tiny)]  # This is 0 for a drafter that costs nothing.
 _Count = Annotated[int, Field(ge=1, lt=2**31)]
+
+
+def short_name(name: str | None) -> str:
+    return Path(name or "").name
+
+
+def same_model(recorded: str | None, timed: str) -> bool:
+    """Return whether two names may be those of one model. A missing name may be any model's."""
+    return not recorded or not timed or short_name(recorded).lower() == short_name(timed).lower()
 
 
 def interpolate(points: dict[int, float], where: Any) -> np.ndarray:
@@ -93,6 +104,9 @@ class DrafterTimes(BaseModel):
 
 
 class FurtherDrafter(DrafterTimes):
+    """A table under [drafters], whose key is its method or any other word, such as its drafter's name."""
+
+    method: str = ""
     batch_draft_ms: dict[_Count, _DraftTime] = {}
 
 
@@ -197,16 +211,38 @@ class Profile(DrafterTimes, Timings):
         """Return the profile as the flat formula sees it, with a drafter pass, a target pass, and nothing else."""
         return Profile(name=f"{self.name} (flat)", draft_ms=self.draft_ms, target_ms=self.target_ms)
 
+    @property
+    def timed_drafters(self) -> dict[str | None, tuple[str, str]]:
+        """The name and the method of each drafter, by its key in `drafters`. Either may be empty."""
+        further = {
+            key: (times.drafter, times.method or (key if key in METHODS or not times.drafter else ""))
+            for key, times in self.drafters.items()
+        }
+        return {None: (self.drafter, self.method), **further}
+
+    def with_drafter(self, times: DrafterTimes, method: str) -> "Profile":
+        """Return the profile with these times in place of all its drafters'."""
+        by_size = times.batch_draft_ms if isinstance(times, FurtherDrafter) else {}
+        batch = {size: level.model_copy(update={"draft_ms": by_size.get(size)}) for size, level in self.batch.items()}
+        fields = {name: getattr(times, name) for name in DrafterTimes.model_fields}
+        return self.model_copy(update=fields | {"method": method, "batch": batch, "drafters": {}})
+
     def for_method(self, method: str) -> "Profile":
         """Return the profile with this method's times in place of the main drafter's, if it holds such times."""
-        if (further := self.drafters.get(method)) is None:
+        keys = (key for key, (_, timed) in self.timed_drafters.items() if method and timed == method)
+        key = method if method in self.drafters else next(keys, None)
+        return self if key is None else self.with_drafter(self.drafters[key], method)
+
+    def for_drafter(self, name: str | None, method: str) -> "Profile":
+        """Return the profile with no other model's times than those of the drafter of this name, if it holds them."""
+        named = {key: one for key, (one, timed) in self.timed_drafters.items() if one and timed in ("", method)}
+        keys = [key for key, one in named.items() if name and same_model(name, one)]
+        if not keys:
             return self
-        batch = {
-            size: level.model_copy(update={"draft_ms": further.batch_draft_ms.get(size)})
-            for size, level in self.batch.items()
-        }
-        times = {name: getattr(further, name) for name in DrafterTimes.model_fields}
-        return self.model_copy(update=times | {"method": method, "batch": batch, "drafters": {}})
+        key = max(keys, key=lambda key: named[key] == name)
+        chosen = self if key is None else self.with_drafter(self.drafters[key], method)
+        copiers = {other: times for other, times in self.drafters.items() if not times.draft_ms and other != method}
+        return chosen.model_copy(update={"drafters": copiers})
 
     def save(self, path: PathLike) -> None:
         import tomli_w
@@ -264,6 +300,9 @@ def load_profile(
 ) -> Profile:
     """Load a bundled profile or a TOML file, or make a flat one. `draft_ms` and `target_ms` replace a profile's."""
     given = {key: value for key, value in (("draft_ms", draft_ms), ("target_ms", target_ms)) if value is not None}
+    for key, value in given.items():
+        if not isinstance(value, Real):
+            raise SimlabError(f"{key} is one number here, and not {value!r:.40}. `simlab.sweep` takes several.")
     if hardware is None:
         if target_ms is None:
             raise SimlabError(

@@ -40,7 +40,7 @@ DROP = 2  # End the draft without this token. Its pass is still paid for.
 REUSE = 3  # Do as STOP does, then append the last rejected draft's tail where it fits.
 
 HOOKS = ("reset", "limit", "stop", "shortest", "update")  # These hooks each concern one request.
-BATCH_HOOK = "share_budget"
+BATCH_HOOK, PICK_HOOK = "share_budget", "pick_drafter"  # A policy that defines either of these is interpreted.
 
 
 class Draft:
@@ -80,6 +80,8 @@ class Batch(NamedTuple):
     """What `Policy.share_budget` sees: the drafts of one step, with a row for each request, the oldest first.
 
     A confidence is 1 where no token was drafted. A request that is new has no last round, and so lengths of 0.
+    Every other signal of a token is there in the same two forms, as `entropy` and `last_entropy` are. Where no token
+    was drafted, an entropy is 0, and a signal of the user's own is NaN.
     """
 
     lengths: np.ndarray  # Each draft has this many tokens.
@@ -203,6 +205,13 @@ class Policy(Setting):
     def update(self, draft: Draft) -> None:
         """Learn from the round, after the target has verified the draft."""
 
+    def pick_drafter(self, draft: Draft) -> Any:
+        """Return the drafter for this round, as its place or its name among the given traces or in a stack.
+
+        This is called as each round begins, before `limit`.
+        """
+        return 0
+
     def share_budget(self, batch: Batch) -> Any:
         """Return how many tokens of each draft to verify. This is called once a step, when all requests have drafted.
 
@@ -228,7 +237,7 @@ def hooks_of(cls: type[Policy]) -> dict[str, Any]:
     return {hook: getattr(cls, hook) for hook in HOOKS if getattr(cls, hook) is not getattr(Policy, hook)}
 
 
-def batch_hook_of(cls: type[Policy]) -> Any:
-    """Return the class's `share_budget`, or None if the class does not override it."""
-    hook = getattr(cls, BATCH_HOOK)
-    return hook if callable(hook) and hook is not Policy.share_budget else None
+def own_hook(cls: type, name: str) -> Any:
+    """Return the class's BATCH_HOOK or PICK_HOOK, or None if the class does not override it."""
+    hook = getattr(cls, name, None)
+    return hook if callable(hook) and hook is not getattr(Policy, name) else None

@@ -38,14 +38,21 @@ class _WatchedDraft(Draft):
         return _attributes_of(self)
 
 
-class _BatchWithoutConfidence(Batch):
-    """A batch for a policy that is not known to read confidences."""
+class _WatchedBatch(Batch):
+    """A batch that holds only the signals that the policy is known to read, and stops the run at any other."""
 
-    @property
-    def confidence(self) -> np.ndarray:
-        raise Retrace({"confidence"})
+    def __getattr__(self, name: str) -> Any:
+        signals, reads = vars(self).get("_signals", {}), vars(self).get("_reads", ())
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in signals:
+            return signals[name]
+        if (signal := name.removeprefix("last_")) in reads:
+            raise SimlabError(f"A batch has no '{name}'. It has {', '.join(Batch._fields)}, and each token's signals.")
+        raise Retrace({signal})
 
-    last_confidence = confidence
+    confidence = property(lambda self: self.__getattr__("confidence"))  # type: ignore[assignment]
+    last_confidence = property(lambda self: self.__getattr__("last_confidence"))  # type: ignore[assignment]
 
 
 class Runner:
@@ -97,6 +104,19 @@ class Runner:
         """Start a round."""
         vars(self._policy).update(self._scratch)
 
+    def pick_drafter(self, draft: Draft, names: list[str]) -> int:
+        """Start a round, and return the place of its drafter among those with these names."""
+        self.clear()
+        answer = self._cls.pick_drafter(self._policy, draft)
+        if isinstance(answer, str) and answer in names:
+            return names.index(answer)
+        if isinstance(answer, int | np.integer | np.bool_) and 0 <= answer < len(names):
+            return int(answer)
+        raise SimlabError(
+            f"{self._cls.name}.pick_drafter answered {answer!r:.40}. It must answer one of {', '.join(names)}, or its "
+            "place among those, from 0."
+        )
+
     def limit(self, draft: Draft) -> int:
         return self._length("limit", self._cls.limit(self._policy, draft))
 
@@ -129,9 +149,9 @@ class Runner:
         shown.update(request[1])
         return self
 
-    def share_budget(self, batch: Batch) -> np.ndarray:
-        offered = batch.lengths.copy()
-        shown = batch if "confidence" in self.traits.reads else _BatchWithoutConfidence(*batch)
+    def share_budget(self, batch: Batch, signals: dict[str, np.ndarray]) -> np.ndarray:
+        offered, shown = batch.lengths.copy(), _WatchedBatch(*batch)
+        vars(shown).update(_signals=signals, _reads=self.traits.reads)
         answer = self._cls.share_budget(self._policy, shown)
         lengths = np.asarray(answer)
         if lengths.shape != offered.shape or lengths.dtype.kind not in "biuf" or not (lengths >= 0).all():

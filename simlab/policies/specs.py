@@ -18,7 +18,7 @@ from simlab.core.errors import SimlabError, one_of, public, suggest
 from simlab.core.files import read_text
 from simlab.core.limits import MAX_GRID_SETTINGS
 from simlab.policies import BUILT_IN, Policy, Setting
-from simlab.policies.base import BATCH_HOOK, HOOKS
+from simlab.policies.base import BATCH_HOOK, HOOKS, PICK_HOOK
 from simlab.policies.fields import as_array, checked_value, read_fields
 from simlab.policies.fitting import FIT, FOLDS, fit_of
 from simlab.policies.inspection import is_built_in
@@ -165,7 +165,7 @@ def _expand(policies: Policies) -> Iterable[Setting]:
 
 
 def _identity(policy: Setting) -> tuple[Any, ...]:
-    hooks = (getattr(type(policy), hook, None) for hook in (*HOOKS, BATCH_HOOK))
+    hooks = (getattr(type(policy), hook, None) for hook in (*HOOKS, BATCH_HOOK, PICK_HOOK))
     attributes = {name: value for name, value in vars(policy).items() if name not in ("_traits", FIT, FOLDS)}
     with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
         # The prompts count too, because a model's repr hides what it was fitted to.

@@ -11,7 +11,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from simlab.policies.base import BATCH_FIELDS, COST_FIELDS, ROUND_FIELDS, Policy, Setting, batch_hook_of, hooks_of
+from simlab.policies.base import (
+    BATCH_FIELDS,
+    BATCH_HOOK,
+    COST_FIELDS,
+    PICK_HOOK,
+    ROUND_FIELDS,
+    Policy,
+    Setting,
+    hooks_of,
+    own_hook,
+)
 from simlab.policies.builtin.static import Static
 from simlab.policies.fields import fields_of, fields_with_role, first_value, read_fields
 from simlab.policies.fitting import FOLDS, folds_of
@@ -34,6 +44,7 @@ class Traits:
     reuses: bool = False
     planned: bool = False  # It is the oracle.
     shares_budget: bool = False  # It cuts the drafts of a batch together.
+    picks: bool = False  # It picks each round's drafter.
     built_in: bool = True
     program: Program | None = None  # This is a user's policy, translated for compiling.
     obstacle: str = ""  # This says why a user's policy is not compiled.
@@ -92,16 +103,17 @@ def _from_code(policy: Policy) -> Traits:
     hooks = hooks_of(type(policy))
     needs = [policy.needs] if isinstance(policy.needs, str) else policy.needs
     learns = bool(fields_with_role(type(policy), "memory"))
-    batch_hook = batch_hook_of(type(policy))
+    batch_hook, pick_hook = own_hook(type(policy), BATCH_HOOK), own_hook(type(policy), PICK_HOOK)
     of_batch = ["confidence"] if named_reads(batch_hook) & {"confidence", "last_confidence"} else []
     return Traits(
-        reads=frozenset(needs).union(of_batch, *map(named_reads, hooks.values())),
+        reads=frozenset(needs).union(of_batch, named_reads(pick_hook), *map(named_reads, hooks.values())),
         stops="stop" in hooks,
-        remembers=learns or not proved_memoryless(policy),
+        remembers=learns or pick_hook is not None or not proved_memoryless(policy),
         learns=learns,
         reuses=policy._reuses,
         planned=policy._role == "bound",
         shares_budget=batch_hook is not None,
+        picks=pick_hook is not None,
         built_in=is_built_in(type(policy)),
     )
 
@@ -109,8 +121,9 @@ def _from_code(policy: Policy) -> Traits:
 def _translated(cls: type[Policy]) -> Program | NotCompiled:
     read_fields(cls)
     check_hooks(cls)
-    if batch_hook_of(cls):
-        return NotCompiled("it defines share_budget")
+    for hook in (BATCH_HOOK, PICK_HOOK):
+        if own_hook(cls, hook):
+            return NotCompiled(f"it defines {hook}")
     try:
         return translate(cls)
     except NotCompiled as obstacle:

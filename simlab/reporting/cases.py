@@ -6,19 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simlab.core.files import several
 from simlab.core.notes import Note
 from simlab.hardware.passes import short_name
-from simlab.hardware.profile import Profile, load_profiles
+from simlab.hardware.profile import Profile
 from simlab.reporting.experiment import Entry, Experiment
 from simlab.reporting.summaries import MOST_SETTINGS, Summaries
 from simlab.reporting.user_code import check_results, data_files
-from simlab.simulation.named_devices import on_device
 from simlab.simulation.options import Options
+from simlab.simulation.pairing import fingerprints, paired, profiles_for, side_of
 from simlab.simulation.statistics.comparison import Comparison, comparison_of
 from simlab.simulation.statistics.entrants import Entrants, entrants, setting_named
 from simlab.simulation.sweeps.job import in_replay_order
-from simlab.simulation.sweeps.sweep import differing_outputs, fingerprints
+from simlab.simulation.sweeps.sweep import differing_outputs
 from simlab.traces import Trace, load_trace
 
 _OF_FIGURES = ("show_request", "show_policy", "concurrency", "rate")  # A case passes these keys to its figures.
@@ -68,9 +67,9 @@ def _datasets(traces: list[Trace], names: list[str], prompts: list[int]) -> list
     return [columns[mark] for mark in prompts]
 
 
-def _target(entry: Entry, comparison: Comparison, profiles: int) -> str:
+def _target(entry: Entry, comparison: Comparison, machine: str, profiles: int) -> str:
     model, size = entry.target or short_name(comparison.trace.header.target), comparison.options.batch_size
-    named = model if entry.target and profiles == 1 else " on ".join(filter(None, (model, comparison.profile.name)))
+    named = model if entry.target and profiles == 1 else " on ".join(filter(None, (model, machine)))
     return f"{named}, batch size {size}" if size > 1 else named
 
 
@@ -86,12 +85,13 @@ def _tell_apart(cases: list[Case]) -> None:
             case.drafter = f"{case.drafter}, {case.comparison.trace.name} #{number}"
 
 
-def _void_unlike_rivals(cases: list[Case], names: list[str], marks: dict[str, tuple[int, int]]) -> None:
-    """Void the ranking of cases that share a target and a data set, but not the same outputs."""
+def _part_unlike_rivals(cases: list[Case], names: list[str], marks: dict[str, tuple[int, int]]) -> None:
+    """Give cases that share a target and a data set, but not the same outputs, a data set each."""
+    firsts: dict[tuple[str, str], dict[int, str]] = {}
     for case, name in zip(cases, names):
-        place = case.target, case.dataset
-        rivals = {rival: marks[rival] for other, rival in zip(cases, names) if (other.target, other.dataset) == place}
-        case.voiding += differing_outputs(rivals, name)
+        outputs = firsts.setdefault((case.target, case.dataset), {})
+        if outputs.setdefault(marks[name][1], name) != next(iter(outputs.values())):
+            case.dataset = f"{case.dataset}, outputs of {outputs[marks[name][1]]}"
 
 
 class _OpenedEntry(NamedTuple):
@@ -110,8 +110,7 @@ class _OpenedEntry(NamedTuple):
 def _plan(experiment: Experiment, entry: Entry) -> _OpenedEntry:
     settings = experiment.settings_of(entry)
     given, shown = load_trace(entry.path), {key: settings.pop(key, None) for key in _OF_FIGURES}
-    hardware = [on_device(one, given.header) for one in several(settings.pop("hardware", None))]
-    profiles = load_profiles(hardware, *(settings.pop(key, None) for key in ("draft_ms", "target_ms")))
+    profiles = profiles_for(given.header, *(settings.pop(key, None) for key in ("hardware", "draft_ms", "target_ms")))
     policies, with_usual = settings.pop("policies", None), settings.pop("with_usual", False)
     grids = settings.pop("grids", "usual")
     options = Options(seed=experiment.seed, **settings)
@@ -133,10 +132,12 @@ def run_cases(experiment: Experiment) -> tuple[list[Case], list[Note]]:
     datasets, notes = _datasets(traces, names, [marks[name][0] for name in names]), differing_outputs(marks)
     cases: list[Case] = []
     case_names: list[str] = []
-    for plan, name, dataset in zip(plans, names, datasets):
+    sides = [side_of(plan.given, marks[name][1], [plan.options.drafter]) for plan, name in zip(plans, names)]
+    pricings, unranked = paired(sides, [plan.profiles for plan in plans])
+    for plan, name, dataset, priced in zip(plans, names, datasets, pricings):
         entry, summaries = plan.entry, Summaries(plan.given, plan.ordered, plan.options)
         watch = summaries.watch if len(plan.entered.settings) <= MOST_SETTINGS else None
-        for index, profile in enumerate(plan.profiles):
+        for index, (profile, machine, shared) in enumerate(priced):
             with data_files() as files:
                 comparison = comparison_of(plan.ordered, plan.entered, profile, plan.options, watch)
             if entry.results and index < len(entry.results):
@@ -149,14 +150,14 @@ def run_cases(experiment: Experiment) -> tuple[list[Case], list[Note]]:
                     comparison,
                     summaries,
                     dataset=entry.dataset or dataset,
-                    target=_target(entry, comparison, len(plan.profiles)),
+                    target=_target(entry, comparison, machine, len(priced)),
                     drafter=str(entry.label or plan.options.drafter or short_name(plan.given.header.drafter) or name),
                     title=f"{_described(plan.given, name)} on {profile.name}",
-                    voiding=list(comparison.voiding),
+                    voiding=[*comparison.voiding, *filter(None, [shared])],
                     data_files=sorted({*plan.data_files, *files}),
                     **plan.shown,
                 )
             )
-    _void_unlike_rivals(cases, case_names, marks)
+    _part_unlike_rivals(cases, case_names, marks)
     _tell_apart(cases)
-    return cases, notes
+    return cases, notes + unranked

@@ -19,6 +19,7 @@ from simlab.hardware.profile import make_profile
 from simlab.policies.grids import each_given
 from simlab.policies.specs import policy_file
 from simlab.simulation.options import Options
+from simlab.simulation.pairing import each_trace
 from simlab.simulation.statistics.entrants import Grids
 
 MANIFEST_VERSION = 2  # A manifest of format 1 stands for the grids of simlab 0.1.0.
@@ -74,7 +75,7 @@ class _ReportInputs(BaseModel):
 _OPTIONS: dict[str, Any] = {
     option.name: (option.metadata["kind"] | None, None)
     for option in dataclasses.fields(Options)
-    if option.name != "seed"
+    if option.name not in ("seed", "acceptance")
 }
 _OPTIONS["drafter"] = _Spec, None
 Shared: Any = pydantic.create_model("Shared", __base__=_ReportInputs, **_OPTIONS)
@@ -89,7 +90,7 @@ class Entry(Shared):
 
 
 def _entries(value: Any) -> list[Any]:
-    return [item if isinstance(item, dict | Entry) else {"path": item} for item in several(value)]
+    return [item if isinstance(item, dict | Entry) else {"path": item} for item in each_trace(value)]
 
 
 @public

@@ -61,6 +61,14 @@ def _standing(case: Case, row: Any, ranking: Ranking) -> tuple[str, bool]:
     return marks, leads and ranking.is_clear
 
 
+def standings(case: Case, ranking: Ranking) -> pd.DataFrame:
+    """Return the case's policies, marked against all the ranking's. Drafters at one shared cost have no best."""
+    rows, is_ranked = case.comparison.methods, all(note.code != "shared-cost" for note in ranking.voiding)
+    marked = {"is_best": [ranking.best], "ties_best": ranking.ties}
+    families = {name: [one.family for one in own if one.case is case and is_ranked] for name, own in marked.items()}
+    return rows.assign(**{name: rows["family"].isin(own) for name, own in families.items()})
+
+
 def _notes(cases: list[Case]) -> list[Note]:
     """Return the cases' caveats. One that does not hold for all of them says for which it does."""
     holders: dict[Note, list[str]] = {note: [] for case in cases for note in case.voiding}
@@ -92,7 +100,7 @@ def main_table(cases: list[Case]) -> Table:
     places = {(ranking.target, ranking.dataset): ranking for ranking in rankings(cases)}
     cells: dict[str, dict[str, dict[str, list[Cell]]]] = {}  # The keys are the target, the policy and the data set.
     for case in cases:
-        rows, names = case.comparison.methods, []
+        rows, names = standings(case, places[case.target, case.dataset]), []
         for row in rows.itertuples():
             names.append(f"{_policy_name(row.family)}, {case.drafter}" if several else _policy_name(row.family))
             standing, bold = _standing(case, row, places[case.target, case.dataset])

@@ -1,18 +1,19 @@
-"""Lets a device's name stand for a profile, wherever a trace is priced."""
+"""Finds the profile of a trace's own models, from a device's name or among the drafters that a profile times."""
 
 import re
 from pathlib import Path
 from typing import TypeVar
 
 from simlab.core import bundled
+from simlab.drafters.specs import drafter_for
 from simlab.hardware import catalogue
-from simlab.hardware.profile import Profile
+from simlab.hardware.profile import Profile, ProfileLike, load_profile
 from simlab.traces import Header
 
 _Hardware = TypeVar("_Hardware")
 
 
-def on_device(hardware: _Hardware, header: Header) -> _Hardware | Profile:
+def estimated_on(hardware: _Hardware, header: Header) -> _Hardware | Profile:
     """Return the estimated profile of a trace's own models if `hardware` names a device, and otherwise `hardware`.
 
     A name such as "2xh100-sxm" splits the models over that many devices.
@@ -27,3 +28,13 @@ def on_device(hardware: _Hardware, header: Header) -> _Hardware | Profile:
     from simlab.engines.profiling.from_names import recorded_models_on
 
     return recorded_models_on(hardware, device, count, header)
+
+
+def with_drafter_of(header: Header, profile: Profile) -> Profile:
+    """Return the profile with the trace's drafter as its main one, if it times that among others."""
+    return profile.for_drafter(header.drafter, drafter_for(header).method.name) if profile.drafters else profile
+
+
+def on_device(hardware: ProfileLike | None, header: Header) -> Profile | None:
+    """Return the profile that `hardware` stands for beside a trace with this header, or None if it is not given."""
+    return None if hardware is None else with_drafter_of(header, load_profile(estimated_on(hardware, header)))

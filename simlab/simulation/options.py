@@ -5,6 +5,7 @@ This is their one definition: the command line's flags and an experiment's keys 
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from simlab.core.errors import SimlabError, one_of, public
@@ -57,6 +58,9 @@ class Options:
         None, "Replay this engine's own rounds, so that the counts are those that it shows.", choices=BUILT_IN_ENGINES
     )
     context: int | None = _option(None, "Price each request as if its prompt had this many tokens.", kind=int)
+    acceptance: float | None = _option(
+        None, "Estimate the recorded drafter as if this share of its drafts were accepted at k=1.", kind=float
+    )
 
     def __post_init__(self) -> None:
         check_range("--batch-size", self.batch_size, 1, MAX_BATCH_SIZE)
@@ -65,6 +69,8 @@ class Options:
             one_of("verification", self.verification, _VERIFICATIONS)
         if self.context is not None:
             check_range("--context", self.context, 1, MAX_PROMPT_TOKENS)
+        if self.acceptance is not None and not (isinstance(self.acceptance, Real) and 0 <= self.acceptance <= 1):
+            raise SimlabError(f"--acceptance is one share from 0 to 1, such as 0.8, but is {self.acceptance!r:.40}.")
         if not self.can_batch and self.batch_size > 1:
             raise SimlabError(f"{self.engine} speculates for one request at a time. Leave out --batch-size.")
 

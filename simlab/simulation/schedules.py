@@ -39,7 +39,7 @@ class LiveDecoder(Protocol):
 
 
 class Schedule:
-    """An ordering of the drafter's and the target's work. A subclass must set `name` and define `times`."""
+    """An ordering of the drafter's and the target's work. A subclass has a `name`, and `times` or `turn_times`."""
 
     name: ClassVar[str]
     sums_counts: ClassVar[bool] = False  # If true, the total time is the sum of what each round costs alone.
@@ -65,10 +65,10 @@ class Schedule:
 
     def times(self, rounds: Rounds, counts: Counts, prices: Prices) -> Times:
         """Return each request's times, from its rounds in order or from their counts."""
-        raise NotImplementedError
+        return Times(*(np.add.reduceat(turns_ms, rounds.offsets[:-1]) for turns_ms in self.turn_times(rounds, prices)))
 
     def turn_times(self, rounds: Rounds, prices: Prices) -> Times:
-        """Return the times of each round, where the drafter and the target work at once."""
+        """Return the times of each round, where they do not follow from its counts alone."""
         raise NotImplementedError
 
     def overshoot_tokens(self, policy: Policy) -> int:
@@ -178,9 +178,6 @@ class TwoDevices(Schedule):
         verify_ms = prices.step_times(Steps(log[:, DRAFTED], 0, contexts)).verify_ms
         total_ms = np.maximum(drafter_ms, verify_ms) + prices.overhead_ms
         return Times(total_ms, drafter_ms, verify_ms, total_ms, total_ms)
-
-    def times(self, rounds: Rounds, counts: Counts, prices: Prices) -> Times:
-        return Times(*(np.add.reduceat(turns_ms, rounds.offsets[:-1]) for turns_ms in self.turn_times(rounds, prices)))
 
     def overshoot_tokens(self, policy: Policy) -> int:
         return 2 * (fixed_length(policy) or 0)

@@ -10,14 +10,13 @@ import numpy as np
 import pandas as pd
 
 from simlab.advice.advise import Advice, advice_from
-from simlab.advice.recommend import drafting_of
 from simlab.advice.tuning.setup import PLAIN, EngineSetup, Finalist, Source, Unrecorded, journaled
 from simlab.advice.tuning.timing import TOO_SHORT, Stopwatch
 from simlab.core.errors import SimlabError
 from simlab.core.progress import progress_bar, while_time_allows
 from simlab.drafters.specs import drafter_for
 from simlab.engines import shell
-from simlab.engines.base import Engine
+from simlab.engines.base import Engine, drafting_of
 from simlab.engines.run import Run
 from simlab.policies.specs import parse_policy
 from simlab.recording.plan import Item

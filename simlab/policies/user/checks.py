@@ -15,7 +15,7 @@ import numpy as np
 from simlab.core.errors import SimlabError
 from simlab.core.notes import notify
 from simlab.policies import Draft, Policy, Setting
-from simlab.policies.base import BATCH_FIELDS, BATCH_HOOK, COST_FIELDS, HOOKS, batch_hook_of, hooks_of
+from simlab.policies.base import BATCH_FIELDS, BATCH_HOOK, COST_FIELDS, HOOKS, PICK_HOOK, hooks_of, own_hook
 from simlab.policies.fields import fields_of
 from simlab.policies.inspection import is_built_in, nested_code, outside_names, reachable_functions, users_classes
 
@@ -107,7 +107,7 @@ def _uncalled_methods(cls: type[Policy]) -> dict[str, FunctionType]:
     used = {name for code in codes for name in code.co_names}
     written = {name: member for base in users_classes(cls)[::-1] for name, member in vars(base).items()}
     # A hook may be an alias, as in `stop = should_stop`.
-    hooks = [written[hook] for hook in (*HOOKS, BATCH_HOOK) if hook in written]
+    hooks = [written[hook] for hook in (*HOOKS, BATCH_HOOK, PICK_HOOK) if hook in written]
     return {
         name: method
         for name, method in written.items()
@@ -143,8 +143,9 @@ def check_hooks(cls: type[Setting]) -> None:
     hooks = hooks_of(cls)
     for hook, method in hooks.items():
         _check_shape(cls, hook, method)
-    if batch_hook := batch_hook_of(cls):
-        _check_shape(cls, BATCH_HOOK, batch_hook)
+    for hook in (BATCH_HOOK, PICK_HOOK):
+        if method := own_hook(cls, hook):
+            _check_shape(cls, hook, method)
     missing = [hook for hook in HOOKS if not any(hook in vars(base) for base in users_classes(cls))]
     for name, method in _uncalled_methods(cls).items():
         meant, sure = _meant_hooks(name, method, missing)

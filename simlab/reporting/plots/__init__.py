@@ -3,6 +3,7 @@
 from simlab.reporting.plots.estimate import estimate_figure
 from simlab.reporting.plots.load import by_load, load_curves
 from simlab.reporting.plots.policies import by_case, methods, winners
+from simlab.reporting.plots.reach import frontier
 from simlab.reporting.plots.rounds import (
     along_request,
     by_position,
@@ -39,4 +40,5 @@ __all__ = [
     "easy_runs", "heat_map", "lengths", "losses", "paper_style", "save", "sweep_figure", "time_split", "timeline",
     "validation", "verify_curve", "winners", "write", "advised", "by_nodes", "by_drafter", "by_drafter_option",
     "by_case", "by_round", "methods", "wins", "by_load", "load_curves", "measured_figure", "estimate_figure",
+    "frontier",
 ]  # fmt: skip

@@ -180,7 +180,7 @@ class Replayer:
             with running(policy, self.options.seed, self.drafter.signals, sampled, costs, learnt) as runner:
                 hooks = interpreted_hooks(runner.traits, self.row_group.ids, widths)
                 if state:
-                    hooks |= self._stacking.interpreted_hooks(names, memory["drafter"])
+                    hooks |= self._stacking.interpreted_hooks(names, memory["drafter"], runner.traits.picks)
                 outcome = run_interpreted(runner, hooks, *arguments)
         if outcome[0] != loop.DONE:
             self.refuse(policy, *outcome)

@@ -6,7 +6,7 @@ through its kernels; interpreted, through the proposer that also serves the live
 """
 
 import itertools
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ from simlab.drafters.table import (
     new_table,
     room_at,
 )
+from simlab.policies.runner import Runner
 from simlab.simulation.counts import ACCEPTED, DRAFTED, EMITTED, Rounds
 from simlab.traces import RowGroup
 
@@ -39,6 +40,8 @@ open_request: Any = None
 ask: Any = None
 tell: Any = None
 close_request: Any = None
+pick: Any = None  # It takes the policy and its draft, and returns the member that the policy picks.
+PICKS = False  # This is a constant, so that the loop compiles without that hook.
 HOOKS = ("open_request", "ask", "tell", "close_request")
 _REQUEST, _KEPT = range(2)
 
@@ -77,14 +80,21 @@ def step(
     log: Any,
     row: int,
 ) -> tuple[Any, int, int]:
-    """Run one round on the table of the first member that offers a draft. Return what `loop.step` does."""
+    """Run one round on the table of the first member that offers a draft, or of the one that the policy picks.
+
+    Return what `loop.step` does.
+    """
     counts, at, end = state.counts, cursor.base + cursor.start, cursor.prompt + cursor.start
     counts[_REQUEST] += not cursor.start
     history = state.tokens[state.edges[counts[_REQUEST]] : state.edges[counts[_REQUEST] + 1]]
     if not cursor.start:
         open_request(state, history, end)
-    winner = 0
-    for member in range(len(state.tables) if room_at(table, cursor.start) else 0):
+    winner, last, room = 0, len(state.tables), room_at(table, cursor.start)
+    if PICKS:
+        draft.start, draft.context, draft.remaining, draft.length = cursor.start, end, room, 0
+        winner = pick(policy, draft)
+        last = winner + 1
+    for member in range(winner, last if room else 0):
         winner, entries, tokens = member, state.tables[member].entries, state.tables[member].tokens
         if state.is_asked[member]:
             size, matched = ask(state, member, history, end, at), 0
@@ -199,7 +209,7 @@ class Stacking:
             kept=np.empty(positions * ENDLESS if keeps_drafts else 0, np.int32),  # It takes memory only as it fills.
         )
 
-    def interpreted_hooks(self, names: tuple[str, ...], memories: list[Any]) -> dict[str, Callable[..., Any]]:
+    def interpreted_hooks(self, names: tuple[str, ...], memories: list[Any], picks: bool) -> dict[str, Any]:
         eos, parts = self.row_group.header.eos, self.parts
         proposers: dict[int, Proposer] = {}
         sequence: list[int] = []  # Proposers are never shown more of the history than this.
@@ -238,4 +248,8 @@ class Stacking:
             for proposer in proposers.values():
                 proposer.finish(seen(history, end))
 
-        return dict(zip(HOOKS, (open_request, ask, tell, close_request)))
+        hooks: dict[str, Any] = dict(zip(HOOKS, (open_request, ask, tell, close_request)))
+        if picks:  # The round's scratch fields are cleared before the pick, so that they keep what it sets.
+            specs = [member.spec for member in self.members]
+            hooks |= {"PICKS": True, "pick": partial(Runner.pick_drafter, names=specs), "clear": lambda runner: None}
+        return hooks

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simlab.core.compiling import functions_from, jitable, njit, renamed
+from simlab.drafters.stack import CERTAIN
 from simlab.drafters.table import ENDLESS, FIRST, KNOWN, SECOND, SPLIT, DraftTable, token_index
 from simlab.policies import Policy
 from simlab.policies.base import COST_FIELDS, ROUND_FIELDS, Batch
@@ -242,11 +243,15 @@ class _CompiledServerLoop(CompiledLoop):
 
 
 def _serve_interpreted(
-    policies: list[Policy], replayer: Replayer, costs: list[Costs], arguments: tuple[Any, ...], folds: Any, *rest: Any
+    policies: list[Policy], replayer: Replayer, costs: list[Costs], arguments: tuple[Any, ...], folds: Any
 ) -> Outcome:
     behaviour, drafter, seed, ids = traits(policies[0]), replayer.drafter, replayer.options.seed, replayer.row_group.ids
     step_fields: dict[str, Any] = {}  # The draft shows these attributes of the current step.
     batch_state: list[Any] = []  # Its one item is the suspended state of the policy that shares the budget.
+    # In place of a confidence, the batch is given each token's negated place, by which any signal is then looked up.
+    read = {name: replayer.signal(name) for name in behaviour.signals if behaviour.shares_budget}
+    by_token = {name: each.reshape(-1, size) if size else each for name, (each, size) in read.items() if size >= 0}
+    places = -np.arange(max(map(len, by_token.values()), default=0), dtype=float)
 
     def keep(runner: Runner, draft: Any, held: list[Any], slot: int) -> None:
         held[slot] = runner.suspend()
@@ -261,7 +266,12 @@ def _serve_interpreted(
 
     def share_budget(runners: list[Runner], batch: Batch) -> np.ndarray:
         runner = runners[0].resume(batch_state[0])
-        lengths = runner.share_budget(batch)
+        signals = {}
+        for age, marks in (("", batch.confidence), ("last_", batch.last_confidence)):
+            for name, values in by_token.items():
+                signals[age + name] = shown = values[-marks.astype(int).clip(None, 0)]
+                shown[marks > 0] = CERTAIN.get(name, np.nan)
+        lengths = runner.share_budget(batch, signals)
         batch_state[0] = runner.suspend()
         return lengths
 
@@ -277,7 +287,7 @@ def _serve_interpreted(
         count = len(arguments[-1].order)
         with runners[0].blamed():
             batch_state.append(runners[0].begin(_BATCH_ID).suspend())
-            return run(runners, runners[0].draft, *arguments, _new_slots([None] * count, count), folds, None, *rest)
+            return run(runners, runners[0].draft, *arguments, _new_slots([None] * count, count), folds, None, places)
 
 
 def serve_stepping(
@@ -292,11 +302,11 @@ def serve_stepping(
     # A shared budget lets one draft bear on other requests.
     rule = rule._replace(learns=rule.learns or behaviour.shares_budget)
     signals = replayer.signal_values(behaviour.signals)
-    confidence = replayer.signal("confidence")[0] if "confidence" in behaviour.signals else np.zeros(0)
     arguments = (replayer.table, signals, rule, server)
     if not is_compiled:
-        outcome = _serve_interpreted(policies, replayer, costs, arguments, folds, confidence)
+        outcome = _serve_interpreted(policies, replayer, costs, arguments, folds)
     else:
+        confidence = replayer.signal("confidence")[0] if "confidence" in behaviour.signals else np.zeros(0)
         rows = [np.concatenate([[getattr(cost, name) for name in _SCALAR_COSTS], cost.round_ms]) for cost in costs]
         compiled = _CompiledServerLoop.of(policy, {name: replayer.signal(name)[1] for name in behaviour.signals})
         by_size = np.array(rows or [np.zeros(1)])

@@ -11,9 +11,10 @@ from simlab.hardware.profile import Profile
 from simlab.policies import Static
 from simlab.policies.traits import role_of
 from simlab.simulation.options import Options
+from simlab.simulation.pairing import fingerprints
 from simlab.simulation.sweeps.job import Job
 from simlab.simulation.sweeps.running import score_trace
-from simlab.simulation.sweeps.sweep import default_policies, differing_outputs, fingerprints, same_target
+from simlab.simulation.sweeps.sweep import default_policies, differing_outputs, same_target
 from simlab.simulation.sweeps.workers import workers
 from simlab.traces import Trace
 from simlab.traces.row_group import prompt_keys

@@ -53,6 +53,11 @@ def setting_caveats(job: Job, settings: list[Setting]) -> list[Note]:
     notes += [note for setting in settings for note in _learning_caveats(setting, job.options)]
     notes += [Note("engine-differs", setting._caveat, setting.name) for setting in settings if setting._caveat]
     notes += _trace_caveats(job.header)
+    if job.options.acceptance is not None:
+        text = (
+            "Another acceptance is an estimate: it makes some of the recorded tokens right or wrong, at the same cost."
+        )
+        notes.append(Note("acceptance-supposed", text))
     if any(traits(setting).planned for setting in settings):
         text = "'oracle' sees the future. It is a bound for policies with its cap, not a policy that can run."
         notes.append(Note("oracle", text, "oracle", "info"))

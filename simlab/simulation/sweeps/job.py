@@ -18,11 +18,13 @@ from simlab.policies.builtin.tree import trees_among
 from simlab.policies.fitting import needs_fit
 from simlab.policies.traits import NEEDS_LOAD, is_plain, is_replayed, traits
 from simlab.simulation.options import Options
+from simlab.simulation.picking import Picking, pick_refusal, picked_prices
 from simlab.simulation.prices import Charges, Prices, charges_for
 from simlab.simulation.replaying import loop
 from simlab.simulation.replaying.binding import classes_to_compile
 from simlab.simulation.replaying.imputation import DRAWS, LogModel, fit_log
 from simlab.simulation.replaying.replayer import Replayer, can_compile, round_rule_of
+from simlab.simulation.replaying.shifting import Shift, fit_shift, shift_refusal
 from simlab.simulation.replaying.stacking import compiles, kernels_of
 from simlab.simulation.schedules import Batched, Schedule, schedule_for
 from simlab.simulation.sums import SUMS
@@ -35,8 +37,9 @@ def drafter_as_run(header: Header, options: Options) -> tuple[Drafter, list[Note
         return drafter_for(header, options.drafter), []
     # The engine's rule replaces any that the trace has for its default.
     asked = drafter_for(header.model_copy(update={"rounds_as": None}), options.drafter)
-    engine.check_drafts(asked)
-    if (drafter := engine.as_run(asked)) == asked:
+    drafter = engine.as_run(asked)
+    engine.check_drafter(drafter)
+    if drafter == asked:
         return asked, []
     text = f"{engine.name} cannot run {asked.spec}, so these figures are for its own {drafter.spec}."
     return drafter, [Note("drafter-replaced", text, asked.spec)]
@@ -68,15 +71,17 @@ class Job:
             options.context is not None,
             self.steps_batches,
         )
-        self.fit: LogModel | None = None  # This is the model of a log on which what-ifs are replayed.
+        self.fit: LogModel | Shift | None = None  # What was never recorded is drawn from this model.
         self.mixes: dict[str, dict[tuple[int, int], np.ndarray]] = {}  # These are by spec, then by profile and draw.
         self.compiled: set[type] = set()  # The loops of these policy classes are worth compiling.
-        self._prices: dict[tuple[Charges, int | None], Prices] = {}
+        self._prices: dict[tuple[Charges, int | None, bool], Prices] = {}
 
     def prepare(self, trace: Trace, settings: Collection[Setting]) -> Self:
-        """Get ready to replay these settings: fit a log's model if one is needed, and choose what to compile."""
+        """Get ready to replay these settings: fit a model if one is needed, and choose what to compile."""
         if self.drafter.traits.is_log and any(map(is_replayed, settings)):
             self.fit = fit_log(trace, self.options.seed)
+        elif self.options.acceptance is not None and settings:
+            self.fit = fit_shift(trace, self.columns_for(()), self.replayer, self.options)
         # A drafter that copies text has to read the prompts as well.
         tokens = trace.rough_tokens(with_prompts=not self.drafter.cost.passes)
         self.expect(settings, tokens * DRAWS if self.fit else tokens)
@@ -100,6 +105,10 @@ class Job:
             return NEEDS_LOAD
         if cause := drafter.refusal(setting):
             return cause
+        if self.options.acceptance is not None and (cause := shift_refusal(drafter, setting, self.steps_batches)):
+            return cause
+        if traits(setting).picks and (cause := pick_refusal(drafter, setting, self.options, self.steps_batches)):
+            return cause
         if not is_replayed(setting) and not drafter.traits.is_log:
             return "only an imported log has rounds of its own. Choose a policy, such as static:k=5."
         if self.has_own_loop(setting) and round_rule_of(self.header, drafter, self.options).rereads:
@@ -115,7 +124,7 @@ class Job:
     @property
     def lists_tokens(self) -> bool:
         """Whether the tokens of a round's draft can be looked up from where it began."""
-        return self.drafter.traits.has_tokens and self.drafter.has_table
+        return self.drafter.traits.has_tokens and self.drafter.has_table and self.options.acceptance is None
 
     def check(self, setting: Setting, source: str) -> None:
         if cause := self.refusal(setting):
@@ -141,6 +150,7 @@ class Job:
         """Return whether a model imputes some part of the setting's rounds that was never recorded."""
         is_what_if = is_replayed(setting) and not is_plain(setting)
         is_guessed = self.header.synthetic or self.drafter.estimates(setting)
+        is_guessed |= is_what_if and self.options.acceptance is not None
         return is_guessed or (self.drafter.traits.is_log and (is_what_if or self.header.drafts_assumed))
 
     @property
@@ -150,15 +160,20 @@ class Job:
 
     def schedule_of(self, setting: Setting, index: int = 0, draw: int = 0) -> Schedule:
         """Return the schedule that times the setting's rounds. A batched one knows the whole trace's mix."""
+        if traits(setting).picks:
+            return Picking(self.options)
         mixes = self.mixes.get(setting.spec)
         return Batched(self.options, mixes[index, draw]) if mixes else self.schedule
 
     def prices(self, setting: Setting, index: int | None = None) -> Prices:
         """Return what the setting pays under every profile, or under just the one with this index."""
-        key = charges_for(self.drafter, setting), index
+        key = charges_for(self.drafter, setting), index, traits(setting).picks
         if key not in self._prices:
             profiles = self.profiles if index is None else [self.profiles[index]]
-            self._prices[key] = Prices(profiles, key[0], self.conditions)
+            if key[2]:
+                self._prices[key] = picked_prices(self.drafter, setting, profiles, self.conditions)
+            else:
+                self._prices[key] = Prices(profiles, key[0], self.conditions)
         return self._prices[key]
 
 

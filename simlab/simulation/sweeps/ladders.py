@@ -43,7 +43,7 @@ def _grids(settings: dict[int, Setting], ladder: Ladder, by_cap: dict[int, dict[
 
 def ladder_grids(job: Job, settings: dict[int, Setting], trace: Trace) -> list[LadderGrid]:
     """Return the grids among these settings, which are given by their rows."""
-    if not (job.drafter.traits.is_draft_model and job.schedule.sums_counts) or job.options.engine:
+    if not (job.drafter.traits.is_draft_model and job.schedule.sums_counts) or job.options.engine or job.fit:
         return []
     by_ladder: dict[tuple[type, Ladder], dict[int, dict[float, int]]] = {}
     for row, setting in settings.items():

@@ -10,17 +10,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from simlab.core.errors import public
+from simlab.core.errors import SimlabError, public
+from simlab.core.files import several
 from simlab.core.metrics import measure
 from simlab.core.notes import Note, announce
 from simlab.drafters.stack import Stacked
-from simlab.hardware.profile import Profile, ProfileLike, load_profile
+from simlab.hardware.profile import Hardware, Profile
 from simlab.policies import Setting
 from simlab.policies.specs import PolicyLike, parse_policy
-from simlab.policies.traits import role_of
+from simlab.policies.traits import role_of, traits
 from simlab.simulation.counts import ACCEPTED, DEPTH, DRAFTED, EMITTED, PASSES, START, Counts, Rounds, tally
-from simlab.simulation.named_devices import on_device
+from simlab.simulation.named_devices import with_drafter_of
 from simlab.simulation.options import Options
+from simlab.simulation.pairing import Traces, fingerprints, named_traces, paired, profiles_for, same_outputs, side_of
+from simlab.simulation.picking import team_of
 from simlab.simulation.replaying.stacking import StackedRounds
 from simlab.simulation.sums import figures
 from simlab.simulation.sweeps.job import Job, in_replay_order
@@ -176,11 +179,34 @@ def replayed(trace: Trace, setting: Setting, profile: Profile, options: Options)
     return Replay(summary, notes, by_drafter, columns, trace, setting, job, kept)
 
 
+def _team(
+    named: dict[str, Trace], offered: list[list[Profile]], options: Options
+) -> tuple[Profile, Options, list[Note]]:
+    """Return the profile and the options with which a policy picks among these traces' drafters, and the caveats."""
+    sides = {name: side_of(trace, fingerprints(trace)[1]) for name, trace in named.items()}
+    if len(firsts := list(same_outputs(sides))) > 1:
+        raise SimlabError(
+            f"{firsts[0]} and {firsts[1]} are not of one target's outputs, so no policy can pick between them. Record "
+            "their drafters together, with `simlab record --drafter A --drafter B --out DIR`."
+        )
+    if options.drafter is not None:
+        raise SimlabError("With several traces, the drafters are theirs. Leave out --drafter.")
+    pricings, notes = paired(list(sides.values()), offered)
+    stack, machines = team_of(named, pricings)
+    return _only([pricing.profile for pricing in machines]), replace(options, drafter=stack), notes
+
+
+def _only(profiles: list[Profile]) -> Profile:
+    if len(profiles) > 1:
+        raise SimlabError(f"A replay is priced on one machine, but {len(profiles)} are given. Use `simlab sweep`.")
+    return profiles[0]
+
+
 @public
 def replay(
-    trace: TraceLike,
+    trace: Traces,
     policy: PolicyLike,
-    hardware: ProfileLike | None = None,
+    hardware: Hardware = None,
     *,
     draft_ms: float | None = None,
     target_ms: float | None = None,
@@ -189,17 +215,28 @@ def replay(
 ) -> Replay:
     """Replay one policy and price it. `options` are the fields of `simlab.Options`.
 
+    A policy that defines `pick_drafter` takes several traces of one target's outputs, or their folder, and `hardware`
+    that times each one's drafter.
+
     `ar_trace` is a draft model's recording of the same prompts, which may be `trace` itself. With it, the summary and
     each request get `win_over_ar`: the speedup over that of the draft model's best static length.
     """
-    given, settled = parse_policy(policy), Options(**options)
-    trace = in_replay_order(trace, settled)
-    profile = load_profile(on_device(hardware, trace.header), draft_ms=draft_ms, target_ms=target_ms)
+    given, settled, named, machines = parse_policy(policy), Options(**options), named_traces(trace), several(hardware)
+    trace = in_replay_order(next(iter(named.values())), settled)
+    offered = [profiles_for(one.header, machines, draft_ms, target_ms) for one in named.values()]
+    if len(named) > 1:
+        profile, settled, notes = _team(named, offered, settled)
+    else:
+        profile, notes = with_drafter_of(trace.header, _only(offered[0])), []
     result = replayed(trace, given, profile, settled)
+    result.notes += notes
     if ar_trace is not None:
         from simlab.simulation.sweeps.ar_rival import rival_of
 
-        rival, notes = rival_of(trace, load_trace(ar_trace), profile, replace(settled, drafter=Options.drafter))
+        ar_trace = load_trace(ar_trace)
+        sides = [side_of(trace, 0, [settled.drafter]), side_of(ar_trace, 0)]
+        theirs = paired(sides, [offered[0], profiles_for(ar_trace.header, machines, draft_ms, target_ms)])[0][1]
+        rival, notes = rival_of(trace, ar_trace, theirs[0].profile, replace(settled, drafter=None, acceptance=None))
         wins = {"ar_policy": rival.policy, "ar_speedup": rival.speedup, "win_over_ar": result.speedup / rival.speedup}
         result.summary, result.notes = result.summary | wins, result.notes + notes
         result._columns |= {"ar_speedup": rival.speedups, "win_over_ar": result._columns["speedup"] / rival.speedups}
@@ -218,6 +255,8 @@ def _owners(stack: Stacked, rounds: StackedRounds) -> np.ndarray:
 
 def _round_ms(job: Job, setting: Setting, rounds: Rounds) -> np.ndarray:
     """Return the time of each round, by pricing it as a separate request."""
+    if traits(setting).picks:
+        return job.schedule_of(setting).turn_times(rounds, job.prices(setting)).total_ms[:, 0]
     prompt_tokens = np.repeat(rounds.prompt_tokens, np.diff(rounds.offsets))
     size, parts = _ROUNDS_AT_ONCE if job.schedule.sums_counts else len(rounds.log), []
     for low in range(0, len(rounds.log), size):

@@ -31,6 +31,7 @@ from simlab.simulation.prices import Prices, Times
 from simlab.simulation.replaying.imputation import DRAWS, imputed_replayers, model_error
 from simlab.simulation.replaying.ladder import LadderGrid, LadderPrices, replay_grid
 from simlab.simulation.replaying.replayer import Replayer
+from simlab.simulation.replaying.shifting import Shift, shifted_replayers
 from simlab.simulation.schedules import Batched, Schedule, mix_of
 from simlab.simulation.sums import AT, PLAIN_PREFILLS, PREFILLS, SUMS, TOTALS, pool
 from simlab.simulation.sweeps.job import Job
@@ -86,7 +87,7 @@ class Scorer:
         self.job, self.row_group, self.index = job, row_group, index
         self._progress: dict[tuple[str, int, int, int], _Progress] = before._progress if before else {}
         self._replayer = job.replayer(row_group)
-        self._draws: dict[bool, list[Replayer]] = {}
+        self._draws: dict[tuple[str, ...], list[Replayer]] = {}
         self._subsets: dict[bytes, Replayer] = {}
         self._ladder_values: dict[Any, np.ndarray] = {}
         self._bases: dict[tuple[bool, Prices], tuple[np.ndarray, ...]] = {}
@@ -96,14 +97,17 @@ class Scorer:
         return prompt_keys(self.row_group).tolist()
 
     def replayers(self, policy: Setting) -> list[Replayer]:
-        """Return the one replayer of a recording, or one for each draw of what a log does not show."""
-        job, confidence = self.job, bool(traits(policy).signals)
+        """Return the one replayer of a recording, or one for each draw of what was never recorded."""
+        job, signals = self.job, traits(policy).signals
         if job.fit is None or not is_replayed(policy):
             return [self._replayer]
-        if confidence not in self._draws:
+        if signals not in self._draws:
             seed = [job.options.seed, self.index]
-            self._draws[confidence] = imputed_replayers(self._replayer, job.fit, seed, confidence)
-        return self._draws[confidence]
+            if isinstance(job.fit, Shift):
+                self._draws[signals] = shifted_replayers(self._replayer, job.fit, seed, signals)
+            else:
+                self._draws[signals] = imputed_replayers(self._replayer, job.fit, seed, bool(signals))
+        return self._draws[signals]
 
     def rounds(self, policy: Setting, profile: int = 0, replayer: Replayer | None = None) -> Rounds:
         if not needs_fit(policy):
@@ -230,7 +234,7 @@ class Scorer:
     def _over_draws(
         self, policy: Setting, draws: list[tuple[np.ndarray, ...]], rounds: Rounds
     ) -> tuple[np.ndarray, ...]:
-        """Return the mean of a log's draws. The sums are followed by each draw's total time."""
+        """Return the mean of an estimate's draws. The sums are followed by each draw's total time."""
         sums, request_ms = zip(*draws)
         totals = np.stack([draw[..., AT["total_ms"]] for draw in sums] * (DRAWS // len(draws)), axis=-1)
         mean = np.mean(sums, axis=0)

@@ -2,58 +2,58 @@
 
 from __future__ import annotations
 
+import math
 import re
-import zlib
-from collections.abc import Callable, Container, Iterable, Sequence
-from functools import cache, partial
+from collections import Counter
+from collections.abc import Container, Sequence
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from itertools import product
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
 
 from simlab.core.errors import SimlabError, Unanswerable, public
 from simlab.core.files import several
+from simlab.core.limits import MAX_GRID_COSTS, check_range
 from simlab.core.metrics import measure
 from simlab.core.notes import Note, announce
-from simlab.drafters.base import Drafter
 from simlab.drafters.specs import drafter_grid
 from simlab.drafters.stack import parts_of
-from simlab.hardware.passes import same_model
-from simlab.hardware.profile import Hardware, Profile, load_profiles, what_if
+from simlab.hardware.profile import Hardware, Profile, same_model
 from simlab.policies import BUILT_IN, Setting, Static
 from simlab.policies.builtin.tree import usual_trees
 from simlab.policies.grids import usual_caps, usual_grid
 from simlab.policies.specs import Policies, parse_grid
 from simlab.simulation.counts import Steps
-from simlab.simulation.named_devices import on_device
 from simlab.simulation.options import Options
+from simlab.simulation.pairing import (
+    Traces,
+    fingerprints,
+    named_traces,
+    side_of,
+)
 from simlab.simulation.sums import AT
 from simlab.simulation.sweeps.job import Job, in_replay_order
+from simlab.simulation.sweeps.planning import Numbers, SweepRun, drafter_name, named_at, numbers_in, priced_at, runs_of
+from simlab.simulation.sweeps.ranking import IN_GROUP, leaders_of, with_ranks
 from simlab.simulation.sweeps.results import CASE, caveats_of, drafter_column, fastest_rows, table_of
 from simlab.simulation.sweeps.running import score_trace, sequential_speedups
-from simlab.simulation.sweeps.workers import workers
-from simlab.traces import Trace, TraceLike, load_trace
-from simlab.traces.trace import in_group
+from simlab.simulation.sweeps.workers import Workers, workers
+from simlab.traces import Trace
+from simlab.traces.trace import in_group, request_groups
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Traces = TraceLike | Iterable[TraceLike]
-
-
-def _load_traces(traces: Traces) -> dict[str, Trace]:
-    """Load the traces, and return them under distinct names."""
-    loaded = [load_trace(trace) for trace in several(traces)]
-    if not loaded:
-        raise SimlabError("No trace is given.")
-    for names in ([trace.name for trace in loaded], [trace.source for trace in loaded]):
-        if len(set(names)) == len(names):
-            return dict(zip(names, loaded))
-    return {f"{trace.name} ({number})": trace for number, trace in enumerate(loaded, 1)}
+_COSTS = ("draft_ms", "target_ms", "verify_token_ms", "overhead_ms")
+_MOST_GROUPS = 40  # The speedups of this many groups are given, for the best setting of this many drafters.
 
 
 def usual_classes(job: Job, names: Container[str] = BUILT_IN) -> list[type[Setting]]:
     """Return the built-in policies with these names that have a usual grid, and that the trace can answer."""
     classes = [cls for cls in BUILT_IN.values() if cls.name in names and (cls.grid or not cls.parameters())]
-    return [cls for cls in classes if not job.refusal(Static(k=1) if cls is Static else cls())]
+    return [cls for cls in classes if not job.refusal(usual_grid(cls, [1])[0])]
 
 
 def depth_limit(job: Job) -> int | None:
@@ -71,67 +71,47 @@ def default_policies(trace: Trace, options: Options, names: Container[str] = BUI
     return parse_grid([(usual_grid(cls, caps) for cls in usual_classes(job, names)), trees])
 
 
-def fingerprints(trace: Trace) -> tuple[int, int]:
-    """Return checksums of the prompts, and of the prompts with their outputs. Neither depends on their order."""
-    prompts = outputs = 0
-    for row_group in trace.outlines():
-        for row, name in enumerate(row_group.ids):
-            prompt = zlib.crc32(row_group["prompt"].row(row).tobytes() or name.encode())
-            prompts, outputs = prompts + prompt, outputs + zlib.crc32(row_group["output"].row(row).tobytes(), prompt)
-    return prompts, outputs
-
-
-def same_target(trace: Trace, other: Trace, checksums_of: Callable[[Trace], tuple[int, int]] = fingerprints) -> bool:
+def same_target(trace: Trace, other: Trace) -> bool:
     """Say whether two traces may be of one target. Equal outputs show that they are, whatever its names."""
-    return same_model(trace.header.target, other.header.target or "") or checksums_of(trace) == checksums_of(other)
+    return same_model(trace.header.target, other.header.target or "") or fingerprints(trace) == fingerprints(other)
 
 
-def differing_outputs(checksums: dict[str, tuple[int, int]], concerning: str | None = None) -> list[Note]:
+def differing_outputs(checksums: dict[str, tuple[int, int]]) -> list[Note]:
     """Return a note for each trace that has an earlier one's prompts but not its outputs.
 
-    `checksums` are the traces' `fingerprints` by name. `concerning` keeps the notes that involve that trace.
+    `checksums` are the traces' `fingerprints` by name.
     """
     notes = []
     for name, (prompts, outputs) in checksums.items():
         first = next(other for other in checksums if checksums[other][0] == prompts)
-        if checksums[first][1] != outputs and concerning in (None, first, name):
+        if checksums[first][1] != outputs:
             text = (
-                f"'{first}' and '{name}' have the same prompts but their outputs differ, so they are not compared on "
-                "the same text. For one target, record the second drafter with --completions."
+                f"'{first}' and '{name}' have the same prompts but their outputs differ, so they are not ranked "
+                "against each other. For one target, record the second drafter with --completions."
             )
             notes.append(Note("outputs-differ", text, name, "void"))
     return notes
 
 
-def _add_wins_over_ar(
-    table: pd.DataFrame, traces: dict[str, Trace], drafters: dict[tuple[str, str], Drafter]
-) -> list[Note]:
-    """Add the column `win_over_ar`, and return the caveats on it. `drafters` are by trace and spec.
-
-    It is each speedup over that of an autoregressive drafter's best static length, on the same target and hardware.
-    """
-    checksums_of = cache(fingerprints)
-    checksums = {name: checksums_of(trace) for name, trace in traces.items()}
-    notes = differing_outputs(checksums)
-    autoregressive = [key for key, drafter in drafters.items() if drafter.traits.is_draft_model]
-    rivals = table[table.set_index(["trace", "drafter"]).index.isin(autoregressive) & (table["role"] == "static")]
-    if rivals.empty:
-        return notes
-    table["win_over_ar"] = float("nan")
-    for name, trace in traces.items():
-        of_target = [other for other in traces if same_target(trace, traces[other], checksums_of)]
-        alike = rivals[rivals["trace"].isin(of_target)]
-        peers = alike[alike["trace"].isin([other for other in traces if checksums[other][0] == checksums[name][0]])]
-        on_trace = [drafter for (trace_name, _), drafter in drafters.items() if trace_name == name]
-        has_model = any(drafter.traits.has_tokens and drafter.cost.passes for drafter in on_trace)
-        if peers.empty and len(alike) and has_model:
-            text = f"'{name}' has other prompts than the autoregressive traces, so the outputs differ too."
-            notes.append(Note("prompts-differ", text, name))
-            peers = alike
-        rows, keys = table[table["trace"] == name], ["hardware", "batch_size"]
-        best = rows[keys].join(peers.groupby(keys)["speedup"].max(), on=keys)["speedup"]
-        table.loc[rows.index, "win_over_ar"] = rows["speedup"] / best
-    return notes
+def _add_group_speedups(table: pd.DataFrame, runs: dict[int, SweepRun], pool: Workers) -> None:
+    """Give the best setting of each drafter that has rivals its speedup on each group. `runs` are by first row."""
+    rows = leaders_of(table, ["contest", "drafter_name"]).sort_values("speedup", ascending=False)
+    rows = rows[rows.duplicated("contest", keep=False)].groupby("contest").head(_MOST_GROUPS).sort_index()
+    for first, leading in rows.groupby(lambda row: max(first for first in runs if first <= row)):
+        run = runs[cast(int, first)]
+        groups = np.array(request_groups(run.trace))
+        if len(sizes := Counter(groups.tolist())) < 2:
+            continue
+        specs, largest = list(dict.fromkeys(leading["policy"])), dict(sizes.most_common(_MOST_GROUPS))
+        known = {setting.spec: setting for setting in run.settings or ()}
+        places = {one.pricing.profile.name: place for place, one in enumerate(run.priced)}
+        profiles, leaders = [one.pricing.profile for one in run.priced], [known[spec] for spec in specs]
+        timed = score_trace(run.trace, [Static(k=0), *leaders], profiles, run.options, pool, by_request=True).request_ms
+        assert timed is not None
+        for row, spec, place in zip(leading.index, leading["policy"], map(places.get, leading["hardware"])):
+            for group in (group for group in sizes if group in largest):
+                times_ms = timed[0, place], timed[1 + specs.index(spec), place]
+                table.loc[row, IN_GROUP + group] = np.divide(*(ms[groups == group].sum(dtype=float) for ms in times_ms))
 
 
 @public
@@ -140,10 +120,11 @@ def sweep(
     policies: Policies | None = None,
     hardware: Hardware = None,
     *,
-    draft_ms: float | None = None,
-    target_ms: float | None = None,
-    verify_token_ms: float | None = None,
-    overhead_ms: float | None = None,
+    draft_ms: Numbers = None,
+    target_ms: Numbers = None,
+    verify_token_ms: Numbers = None,
+    overhead_ms: Numbers = None,
+    acceptance: Numbers = None,
     group: str | Sequence[str] | None = None,
     batch_size: int | Sequence[int] = 1,
     drafter: Any = None,
@@ -154,47 +135,70 @@ def sweep(
 ) -> pd.DataFrame:
     """Return a row for each trace, drafter, batch size, profile and setting. `attrs["notes"]` holds the caveats.
 
+    A folder stands for the traces in it. Each trace is priced by the profiles that time its drafter, and `is_best`
+    marks the fastest row of each `contest`, which is one target's outputs on one `machine` at one batch size.
+
     With no `policies`, it tries every built-in one that the trace can answer. `scheduler` is the address of a Dask
     scheduler. `drafter` may be a grid, such as "ngram-simple:n=2..6", or a list. `options` are the other fields of
     `simlab.Options`. `verify_token_ms` and `overhead_ms` replace the profiles' cost of each further verified token and
-    of a round. `group` keeps only the requests of that group, or of a list of groups.
+    of a round. Each cost, and `acceptance`, may be a list or a grid such as "1..6", and then has a column. `group`
+    keeps only the requests of that group, or of a list of groups.
     """
+    given = dict(zip(_COSTS, (draft_ms, target_ms, verify_token_ms, overhead_ms)))
+    costs, rates = {name: numbers_in(name, given[name]) for name in given}, numbers_in("acceptance", acceptance)
+    points = math.prod(map(len, (rates, *costs.values())))
+    check_range("The number of combinations of costs and acceptances", points, 1, MAX_GRID_COSTS)
     choices = drafter_grid(drafter)
-    cases = [Options(batch_size=size, drafter=choice, **options) for choice in choices for size in several(batch_size)]
-    drafters: dict[tuple[str, str], Drafter] = {}
+    axes = product(rates, choices, several(batch_size))
+    cases = [Options(acceptance=rate, drafter=choice, batch_size=size, **options) for rate, choice, size in axes]
     settings = parse_grid(policies) if policies is not None else None
-    machines, named, priced = several(hardware), _load_traces(traces), {}
-    for name, trace in named.items():  # A device's profile depends on the trace's models.
-        found = load_profiles([on_device(one, trace.header) for one in machines], draft_ms, target_ms)
-        priced[name] = [what_if(profile, verify_token_ms, overhead_ms) for profile in found]
-    named = {name: in_replay_order(in_group(trace, group), cases[0]) for name, trace in named.items()}
-    parts, notes, refusals, skip = [], [], [], skip_unanswerable or settings is None
+    named = {name: in_replay_order(in_group(one, group), cases[0]) for name, one in named_traces(traces).items()}
+    checksums = {name: fingerprints(trace) if len(named) > 1 else (0, 0) for name, trace in named.items()}
+    sides = {name: side_of(trace, checksums[name][1], choices) for name, trace in named.items()}
+    priced, notes = priced_at(list(sides.values()), hardware, costs)
+    runs = list(runs_of(sides, dict(zip(sides, priced)), cases, settings))
+    if scheduler and any(run.name not in named for run in runs):
+        raise SimlabError("A policy that picks among traces reads all their files as it runs. Leave out --scheduler.")
+    parts, refusals, skip = list["pd.DataFrame"](), [], skip_unanswerable or settings is None
+    contests: dict[tuple[Any, ...], int] = {}
+    ran: dict[int, SweepRun] = {}  # These are by their first rows.
+    is_shared, is_ar = list[bool](), list[bool]()
     # Importing pandas takes a good part of a sweep's time, so it is done while the workers replay.
     with workers(scheduler, meanwhile=partial(import_module, "pandas")) as pool:
-        for name, trace in named.items():
-            profiles = priced[name]
-            for case in cases:
-                chosen = settings or default_policies(trace, case)
-                scores = score_trace(trace, chosen, profiles, case, pool, skip=skip, show_progress=progress)
-                notes += caveats_of(scores)
-                if len(scores.refused) == len(chosen):
-                    refusals.append(scores.refused[0])
-                    continue
-                parts.append(table_of(scores, name))
-                drafters[name, scores.job.drafter.spec] = ran = scores.job.drafter
-                if len(choices) > 1:
-                    values = {drafter_column(key): value for key, value in ran.options.items()}
-                    parts[-1] = parts[-1].assign(drafter_family="+".join(part.name for part in parts_of(ran)), **values)
-                if scores.job.schedule.overlaps:
-                    parts[-1]["sequential_speedup"] = sequential_speedups(trace, scores, profiles, pool).ravel()
-    if not parts:
-        raise Unanswerable(refusals[0])
-    import pandas as pd
+        for run in runs:
+            trace, case, profiles = run.trace, run.options, [one.pricing.profile for one in run.priced]
+            chosen = run.settings or default_policies(trace, case)
+            scores = score_trace(trace, chosen, profiles, case, pool, skip=skip, show_progress=progress)
+            notes += caveats_of(scores)
+            if not (count := len(chosen) - len(scores.refused)):
+                refusals.append(scores.refused[0])
+                continue
+            supposed, used = {"acceptance": case.acceptance} if len(rates) > 1 else {}, scores.job.drafter
+            more: dict[str, Any] = {}
+            if len(choices) > 1:
+                more["drafter_family"] = "+".join(part.name for part in parts_of(used))
+                more |= {drafter_column(key): value for key, value in used.options.items()}
+            if scores.job.schedule.overlaps:
+                more["sequential_speedup"] = sequential_speedups(trace, scores, profiles, pool).ravel()
+            places = [(run.outputs, one.pricing.machine, case.batch_size, case.acceptance) for one in run.priced]
+            by_profile = {key: [one.costs[key] for one in run.priced] for key in run.priced[0].costs}
+            by_profile["machine"] = [place[1] for place in places]
+            by_profile["contest"] = [contests.setdefault(place, len(contests) + 1) for place in places]
+            more |= supposed | {key: np.repeat(values, count) for key, values in by_profile.items()}
+            more["drafter_name"] = drafter_name(run, used, runs)
+            parts.append(table_of(scores, named_at(run.name, supposed)).assign(**more))
+            ran[len(is_ar)] = run._replace(settings=scores.policies)
+            is_shared += [bool(one.pricing.shared and used.cost.passes) for one in run.priced for _ in range(count)]
+            is_ar += [used.traits.is_draft_model] * len(parts[-1])
+        if not parts:
+            raise Unanswerable(refusals[0])
+        import pandas as pd
 
-    table = pd.concat(parts, ignore_index=True) if len(parts) > 1 else parts[0]
-    if len(named) > 1 or len(choices) > 1:
-        notes += _add_wins_over_ar(table, named, drafters)
-    table.attrs["notes"] = announce(notes)
+        table, compares = pd.concat(parts, ignore_index=True), len(named) > 1 or len(choices) > 1
+        table = with_ranks(table, np.array(is_shared), np.array(is_ar), compares)
+        if compares:
+            _add_group_speedups(table, ran, pool)
+    table.attrs["notes"] = announce(differing_outputs(checksums) + notes)
     return table
 
 

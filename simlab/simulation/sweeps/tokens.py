@@ -63,9 +63,13 @@ def _rows(scorer: Scorer, setting: Setting) -> pd.DataFrame:
             values = replayer.signal(name)[0].reshape(-1, max(width, 1))[rows]
         except Unanswerable:  # Some of the requests lack the signal.
             values = np.full((len(places), max(width, 1)), np.nan)
-        label = f"signal_{name}" if name in columns or name in outcomes else name
+        label = f"signal_{name}" if name in (*columns, *outcomes, "target_token", "text", "target_text") else name
         columns |= {f"{label}_{item}" if width else label: column for item, column in enumerate(values.T)}
-    return pd.DataFrame(columns | outcomes)
+    # The target's token is known only where the draft had followed the output so far.
+    ends, at = table.offsets[request_of + 1], positions[round_of] + indices
+    targets = pd.array(table.output[np.minimum(at, ends - 1)], "Int64")
+    targets[~outcomes["judged"] | (at >= ends)] = pd.NA
+    return pd.DataFrame(columns | outcomes | {"target_token": targets})
 
 
 def token_table(trace: Trace, given: Setting | None, profile: Profile | None, options: Options) -> pd.DataFrame:
@@ -102,7 +106,10 @@ def drafted_tokens(
 
     The columns are `id`, `group` and `prompt_key` of the request; `start`, `context`, `length`, `token` and each
     signal, as a policy sees them; `accepted`; and `judged`, which says that the draft's earlier tokens were accepted.
+    A judged token has the target's own as `target_token`. `text` and `target_text` spell both, if the trace can.
     """
     setting, trace = None if policy is None else parse_policy(policy), load_trace(trace)
     profile = optional_profile(on_device(hardware, trace.header), draft_ms, target_ms)
-    return token_table(trace, setting, profile, Options(drafter=drafter, seed=seed))
+    table, texts = token_table(trace, setting, profile, Options(drafter=drafter, seed=seed)), trace.header.token_text
+    spelt = {"text": table["token"].map(texts), "target_text": table["target_token"].astype(float).map(texts)}
+    return table.assign(**{name: column.astype("string") for name, column in spelt.items()})

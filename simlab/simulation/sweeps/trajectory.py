@@ -114,7 +114,7 @@ def drafts_of(scorer: Scorer, setting: Setting, rounds: Rounds) -> Ragged:
     drafts = _from_output(scorer.row_group, rounds, DRAFTED, ACCEPTED)
     if drafter.traits.is_log:
         _from_log(scorer.row_group, rounds, "draft", drafts)
-    elif drafter.traits.has_tokens:
+    elif drafter.traits.has_tokens and not scorer.job.fit:
         for rows, entries, tokens in _sources(scorer, setting, rounds):
             if len(tokens):
                 _copy(entries, tokens, drafts.offsets[rows], log[rows, DRAFTED], drafts.values)
