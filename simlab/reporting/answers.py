@@ -32,6 +32,7 @@ class Ranking(NamedTuple):
     best: Entrant
     ties: list[Entrant]  # The fastest comes first.
     is_clear: bool  # Whether the best has rivals, and beats all of them and plain decoding beyond noise.
+    is_ranked: bool  # Drafters that are priced at one cost are not, as it may be neither's own.
 
 
 def ranking_of(cases: list[Case]) -> Ranking:
@@ -43,9 +44,12 @@ def ranking_of(cases: list[Case]) -> Ranking:
     }
     scores = {(index, family): cases[index].comparison.held_out[family] for index, family in entrants}
     best, ties = best_and_ties(scores)
-    is_clear = len(entrants) > 1 and not ties and entrants[best].speedup.low > 1
+    is_ranked = len(cases) == 1 or all(note.code != "shared-cost" for case in cases for note in case.voiding)
+    is_clear = is_ranked and len(entrants) > 1 and not ties and entrants[best].speedup.low > 1
     first = cases[0]
-    return Ranking(first.target, first.dataset, cases, entrants[best], [entrants[key] for key in ties], is_clear)
+    return Ranking(
+        first.target, first.dataset, cases, entrants[best], [entrants[key] for key in ties], is_clear, is_ranked
+    )
 
 
 def rankings(cases: list[Case]) -> list[Ranking]:
@@ -113,7 +117,8 @@ def _finding(best: Entrant, leads: bool) -> str:
             f"Speculation does not pay here. The best choice, {choice}, runs at {value} times the speed of plain "
             f"decoding{spread}."
         )
-    return f"{'The fastest' if leads else 'The best of this case'} is {choice}. It runs {value} times as fast as plain decoding{spread}."
+    lead = "The fastest" if leads else "The best of this case"
+    return f"{lead} is {choice}. It runs {value} times as fast as plain decoding{spread}."
 
 
 def _ties(ranking: Ranking) -> list[str]:
@@ -153,13 +158,14 @@ def answers_of(cases: list[Case]) -> list[Answer]:
     answers = []
     for together in rankings(cases):
         own = sorted((ranking_of([case]) for case in together.cases), key=lambda ranking: -ranking.best.speedup.value)
+        has_rivals = len(own) > 1 and together.is_ranked
         for ranking in own:
             best, details, standing = ranking.best, _details(ranking), ""
-            if len(own) > 1 and best.case is together.best.case:
+            if has_rivals and best.case is together.best.case:
                 standing = "fastest"
-            elif len(own) > 1:
+            elif has_rivals:
                 standing = "tie" if any(tie.case is best.case for tie in together.ties) else ""
                 lead = f"{together.best.speedup.value:.2f}, {'within' if standing else 'beyond'} noise"
                 details.insert(0, f"On this machine the drafter {together.best.case.drafter} is faster ({lead}).")
-            answers.append(Answer(best, _finding(best, ranking is own[0]), details, standing))
+            answers.append(Answer(best, _finding(best, len(own) == 1 or standing == "fastest"), details, standing))
     return answers

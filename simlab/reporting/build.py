@@ -12,7 +12,7 @@ from simlab.core.notes import Note, announce
 from simlab.core.progress import progress_bar
 from simlab.reporting.answers import Answer, answers_of
 from simlab.reporting.cases import run_cases
-from simlab.reporting.cells import Table, to_latex
+from simlab.reporting.cells import to_latex
 from simlab.reporting.experiment import Experiment, check_code_is_asked_for, experiment_of
 from simlab.reporting.figure_files import PDF, PNG, WIDE_PDF, FigurePool, Planned
 from simlab.reporting.figures import case_figures, overview_figures
@@ -90,12 +90,12 @@ def write_report(
         figures = [drawn(case_figures(case, cases, full)) for case in cases]
         overall, answers = Part("", [main_table(cases)], drawn(overview_figures(cases)), {}), answers_of(cases)
         parts = [Part(f"{case.slug}/", case_tables(case), own, {}) for case, own in zip(cases, figures)]
-        with folder.staged() as scratch:
+        with folder.staged(outdated=lambda name: "figures/" in name) as scratch:
             for case in cases:
                 write_csv(case.comparison.sweep, scratch / case.slug / "sweep.csv")
-            for part, table in ((part, table) for part in (*parts, overall) for table in part.tables):
-                write_text(scratch / part.folder / "tables" / f"{table.name}.tex", to_latex(table))
-                write_csv(table.data, scratch / part.folder / "tables" / f"{table.name}.csv")
+            for place, table in ((part.folder, table) for part in (*parts, overall) for table in part.tables):
+                write_text(scratch / place / "tables" / f"{table.name}.tex", to_latex(table))
+                write_csv(table.data, scratch / place / "tables" / f"{table.name}.csv")
             write_manifest(experiment, cases, scratch, folder.path)
             sections, checked = sections_of(experiment, cases), check and check(scratch, answers[0])
             _write_figures(scratch, [*parts, overall], drawing, full, progress and len(cases) > 1)

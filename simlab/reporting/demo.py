@@ -86,9 +86,9 @@ def _beside(answer: Answer, rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
 
 def _notes(run: dict[str, Any]) -> list[str]:
     return [
-        f"The measurements are stored from one run, on {len(run['timed_on'])} prompts in {run['repeats']} repeats, which "
-        "is a small sample. Noise is their standard error, and error is the prediction's. Both speedups leave out the "
-        "prompt and the first token, as the server's clock does."
+        f"The measurements are stored from one run, on {len(run['timed_on'])} prompts in {run['repeats']} repeats, "
+        "which is a small sample. Noise is their standard error, and error is the prediction's. Both speedups leave "
+        "out the prompt and the first token, as the server's clock does."
     ]
 
 

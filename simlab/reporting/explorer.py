@@ -28,7 +28,8 @@ from simlab.simulation.sweeps.caveats import pricing_caveats
 from simlab.simulation.sweeps.job import Job
 
 _AS_IN_THE_PAGE = {
-    "policy": "spec", "family": "name", "speedup_low": "low", "speedup_high": "high", "tokens_per_round": "tokensPerRound",
+    "policy": "spec", "family": "name", "speedup_low": "low", "speedup_high": "high",
+    "tokens_per_round": "tokensPerRound",
 }  # fmt: skip
 _NO_ROWS = np.zeros(0, int)
 _MOST_BATCH_SIZES = 4  # These are offered beside 1 and the report's.

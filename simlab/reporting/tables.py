@@ -57,9 +57,19 @@ def _mark(case: Case, fidelity: str) -> str:
 
 def _standing(case: Case, row: Any, ranking: Ranking) -> tuple[str, bool]:
     """Return a policy's marks against its rivals, and whether it is bold."""
-    leads = any(one.case is case and one.family == row.family for one in (ranking.best, *ranking.ties))
+    leads = ranking.is_ranked and any(
+        one.case is case and one.family == row.family for one in (ranking.best, *ranking.ties)
+    )
     marks = (_BEATS if row.beats_static else "") + (_TIES if leads and ranking.ties else "")
     return marks, leads and ranking.is_clear
+
+
+def _ranked_methods(case: Case, ranking: Ranking) -> pd.DataFrame:
+    """Return the case's policies, marked against all the ranking's. Drafters at one shared cost have no best."""
+    rows, is_ranked = case.comparison.methods, ranking.is_ranked
+    marked = {"is_best": [ranking.best], "ties_best": ranking.ties}
+    families = {name: [one.family for one in own if one.case is case and is_ranked] for name, own in marked.items()}
+    return rows.assign(**{name: rows["family"].isin(own) for name, own in families.items()})
 
 
 def _notes(cases: list[Case]) -> list[Note]:
@@ -96,7 +106,7 @@ def main_table(cases: list[Case]) -> Table:
     places = {(ranking.target, ranking.dataset): ranking for ranking in rankings(cases)}
     cells: dict[str, dict[str, dict[str, list[Cell]]]] = {}  # The keys are the target, the policy and the data set.
     for case in cases:
-        rows, names = case.comparison.methods, []
+        rows, names = _ranked_methods(case, places[case.target, case.dataset]), []
         for row in rows.itertuples():
             names.append(f"{_policy_name(row.family)}, {case.drafter}" if several else _policy_name(row.family))
             standing, bold = _standing(case, row, places[case.target, case.dataset])

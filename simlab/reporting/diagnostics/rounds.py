@@ -218,7 +218,7 @@ class _LengthCounts:
 def round_statistics(
     comparison: Comparison, job: Job, request: str | None = None, policy: str | None = None, with_easy: bool = True
 ) -> dict[str, pd.DataFrame]:
-    """Return the tables lengths, by_position and along_request, and `with_easy` easy_runs, easy_raster and calibration."""
+    """Return the tables lengths, by_position and along_request. `with_easy` adds those of `EasyTokens`."""
     lengths, easy = [(setting, _LengthCounts(setting)) for setting in featured(comparison)], EasyTokens()
     calibrate = "confidence" in job.drafter.signals and not job.drafter.traits.is_log
     columns = job.columns_for([setting for setting, _ in lengths], ("confidence",) if calibrate else ())

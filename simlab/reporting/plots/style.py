@@ -49,8 +49,9 @@ def _drawable(text: str) -> str:
     if lacking:
         notify(
             "missing-glyphs",
-            f"No installed font has all the characters of '{text}', so a figure gives some by their codes. For Chinese, "
-            f"Japanese or Korean, install Noto Sans CJK and delete the font list in {matplotlib.get_cachedir()}.",
+            f"No installed font has all the characters of '{text}', so a figure gives some by their codes. For "
+            f"Chinese, Japanese or Korean, install Noto Sans CJK and delete the font list in "
+            f"{matplotlib.get_cachedir()}.",
             text,
         )
     return "".join(f"[U+{ord(char):04X}]" if char in lacking else char for char in text)
