@@ -3,12 +3,15 @@
     python benchmarks/against_release.py CHECKOUT [--repeats 3] [JOB...]
 
 The two take turns on the same files, in the same environment. Each time is the median of the repeats, and the ratio is
-the median of the turns' own ratios. A first turn fills numba's cache and is left out. "first-demo" has an empty cache
-of its own each time, as after installing.
+the median of the turns' own ratios. Both are compiled to bytecode first, as pip does. A first turn fills numba's cache
+and is left out. "first-demo" has an empty cache of its own each time, as after installing. The last column compares the
+processor's time, which other work on the machine disturbs less.
 """
 
 import argparse
+import compileall
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -20,6 +23,7 @@ from importing import MAKERS
 from replay import HARDWARE, WIDE_GRID, repeated
 
 TRACE, MILLION = "smollm2-1.7b-135m", 10**6
+LOG = ROOT / "tests" / "data" / "logs" / "vllm-0.35.log"
 
 
 def grid(folder: Path) -> list:
@@ -28,6 +32,11 @@ def grid(folder: Path) -> list:
 
 # Each job makes its input in a folder, and gives its arguments and the name of its output, if it has one.
 JOBS = {
+    "help": lambda folder: (["--help"], None),
+    "advise": lambda folder: (["advise", LOG, "--hardware", "a100-vllm-llama3.1-8b-eagle3"], None),
+    "estimate": lambda folder: (["estimate", "--acceptance", "0.7", "--hardware", HARDWARE], None),
+    "recommend": lambda folder: (["recommend", TRACE, "--hardware", HARDWARE, "--engine", "llamacpp"], None),
+    "recommend-vllm": lambda folder: (["recommend", TRACE, "--hardware", HARDWARE, "--engine", "vllm"], None),
     "replay": lambda folder: (["replay", TRACE, "--policy", "confidence", "--hardware", HARDWARE], None),
     "grid": lambda folder: (grid(folder), "rows.csv"),
     "import-tokens": lambda folder: (["import", MAKERS["tokens"](folder, MILLION)], "trace.parquet"),
@@ -37,11 +46,18 @@ JOBS = {
 }
 
 
-def run_s(checkout: Path, arguments: list, out: str | None, cold: bool) -> float:
+def processor_s() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def run_s(checkout: Path, arguments: list, out: str | None, cold: bool) -> tuple[float, float]:
+    """The seconds of one run, by the clock and on the processor."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "simlab", *arguments, *(["--out", Path(scratch) / out] if out else [])]
         env = os.environ | {"PYTHONPATH": str(checkout)} | ({"NUMBA_CACHE_DIR": f"{scratch}/cache"} if cold else {})
-        return seconds(lambda: subprocess.run(command, cwd=checkout, env=env, capture_output=True, check=True))
+        before_s = processor_s()
+        took_s = seconds(lambda: subprocess.run(command, cwd=checkout, env=env, capture_output=True, check=True))
+        return took_s, processor_s() - before_s
 
 
 def main() -> None:
@@ -50,7 +66,9 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_intermixed_args()
-    print("| Job | Theirs | Ours | Ratio | Its range |\n" + "|---" * 5 + "|")
+    for checkout in (given.checkout, ROOT):
+        compileall.compile_dir(checkout / "simlab", quiet=1)
+    print("| Job | Theirs | Ours | Ratio | Its range | On the processor |\n" + "|---" * 6 + "|")
     for name in given.jobs or JOBS:
         cold = name == "first-demo"
         with tempfile.TemporaryDirectory() as folder:
@@ -59,10 +77,11 @@ def main() -> None:
                 [run_s(checkout, *job, cold) for checkout in (given.checkout, ROOT)]
                 for _ in range(given.repeats + (not cold))
             ][-given.repeats :]
-        (theirs_s, ours_s), ratios = map(statistics.median, zip(*turns)), [ours / theirs for theirs, ours in turns]
+        theirs_s, ours_s = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
+        ratios, on_processor = ([ours[clock] / theirs[clock] for theirs, ours in turns] for clock in (0, 1))
         print(
-            f"| {name} | {theirs_s:.2f} s | {ours_s:.2f} s | {statistics.median(ratios):.2f} | "
-            f"{min(ratios):.2f} to {max(ratios):.2f} |",
+            f"| {name} | {theirs_s:.3f} s | {ours_s:.3f} s | {statistics.median(ratios):.2f} | "
+            f"{min(ratios):.2f} to {max(ratios):.2f} | {statistics.median(on_processor):.2f} |",
             flush=True,
         )
 
