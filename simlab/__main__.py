@@ -5,8 +5,16 @@ import os
 import signal
 import sys
 
-from simlab.cli import cli
-from simlab.cli.output import printable, silence_stdout
+from simlab.overview import overview
+
+
+def _run() -> None:
+    if sys.argv[1:] in (["--help"], ["-h"]):
+        print(overview(), flush=True)
+        return
+    from simlab.cli import cli
+
+    cli(prog_name="simlab")
 
 
 def main() -> None:
@@ -20,10 +28,12 @@ def main() -> None:
     # Most of a short run is importing libraries, and much of that is the collector walking their objects.
     gc.set_threshold(500_000)
     try:
-        cli(prog_name="simlab")
+        _run()
     except OSError as error:  # of the system as a whole, such as a full disk under a library or under --help
+        from simlab.cli.output import printable, silence_stdout
+
         silence_stdout()
-        sys.exit(f"Error: {printable(str(error))}")
+        sys.exit(1 if isinstance(error, BrokenPipeError) else f"Error: {printable(str(error))}")
     finally:
         gc.freeze()
 

@@ -9,13 +9,14 @@ import sys
 
 import click
 import pytest
-from conftest import A6000, AS_A_USER, LIVE
+from conftest import A6000, AS_A_USER, DATA, LIVE
 
 import simlab
 from simlab.cli import cli
-from simlab.cli.commands import JOBS
+from simlab.overview import JOBS
 
 BUNDLED = "smollm2-1.7b-135m"
+A100 = "a100-vllm-llama3.1-8b-eagle3"
 SLOW_TO_IMPORT = {"numba", "pandas", "scipy", "matplotlib", "rich", "jinja2", "torch", "transformers"}
 
 
@@ -32,6 +33,51 @@ def test_help_lists_every_command_under_a_job_and_loads_no_library():
     assert not modules & {*SLOW_TO_IMPORT, "numpy", "pyarrow", "pydantic"}
     assert re.findall(r"^  ([a-z-]+)  +[A-Z].*\.$", text, re.MULTILINE)[1:] == list(cli.commands)  # after --version
     assert all(f"\n{job}:\n" in text for job in JOBS)
+    for name, command in cli.commands.items():
+        assert re.search(rf"^  {name} +{re.escape(command.get_short_help_str(99))}$", text, re.MULTILINE)
+    whole = subprocess.run([sys.executable, "-Ximporttime", "-m", "simlab", "-h"], capture_output=True, text=True)
+    assert whole.stdout == f"{text}\n" and " click\n" not in whole.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("advise", DATA / "logs" / "vllm-0.35.log", "--hardware", A6000),
+        ("estimate", "--target", "Qwen3-8B", "--drafter", "eagle3", "--device", "h100-sxm", "--engine", "vllm"),
+        ("recommend", LIVE, "--hardware", A6000, "--engine", "vllm"),
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_advice_loads_no_slow_library(arguments):
+    assert not in_a_process(*arguments)[1] & {"pandas", "scipy.special", "matplotlib", "urllib3", "torch"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "first", "second"),
+    [
+        (f"recommend {LIVE} --hardware {A6000} --engine vllm", r"(The verdict is open|Speculate).*\dx.* to \d", "--"),
+        (f"recommend {LIVE} --draft-ms 9 --target-ms 10 --engine vllm", r"Do not speculate.*x \(.* to ", "# Do not"),
+        (
+            "advise --k 3 --tok-s 63 --acceptance-rate 0.56 --baseline-tok-s 42 --method mtp --engine vllm",
+            r"Speculate\. Best: k=2 .* 1\.55x \(1\.40 to 1\.71\)",
+            "--speculative-config",
+        ),
+        (
+            "estimate --target Qwen3-32B --drafter Qwen3-1.7B --device h100-sxm --engine vllm",
+            r"Speculate\. Best: k=\d, at \d\.\d\dx \(.* to ",
+            "--speculative-config",
+        ),
+        (f"load {LIVE} --policy static --hardware {A100} --concurrency 2 --requests 20", r"static.* 2 in flight: ", ""),
+        (f"hardware {A6000}", r"A plain token takes 52\.6 ms", f"--hardware {A6000}"),
+        (f"info {BUNDLED}", rf"{BUNDLED} is a sound trace .*64 requests, 11,187 tokens", ""),
+    ],
+    ids=lambda value: value.split()[0] if value else "",
+)
+def test_a_command_opens_with_its_answer_and_ends_with_its_notes(run, arguments, first, second):
+    result = run(*arguments.split())
+    lines = result.output.splitlines()
+    assert re.match(first, lines[0]) and second in lines[1]
+    assert result.output == result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("name", cli.commands)

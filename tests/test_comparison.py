@@ -11,6 +11,7 @@ from simlab.policies import BUILT_IN
 from simlab.simulation.choice import fastest_first
 from simlab.simulation.statistics.entrants import entrants
 from simlab.simulation.statistics.resampling import HeldOut, Resampler, best_and_ties
+from simlab.simulation.student import student_t
 from simlab.simulation.sweeps.folds import in_folds
 
 STEEP = simlab.Profile(draft_ms=1.0, target_ms=10.0, verify_ms={4: 11.0, 5: 25.0, 6: 27.0})
@@ -234,3 +235,11 @@ def test_a_batch_size_that_was_never_timed_is_marked(live, tmp_path):
 def test_of_speedups_that_differ_by_rounding_the_first_leads():
     assert fastest_first(np.array([1.0, 2.0, np.nan, 2.0 + 1e-13, 1.5])).tolist() == [1, 3, 4, 0, 2]
     assert fastest_first(np.array([2.0, 2.0 + 1e-6])).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 3, 4, 19, 63, 1998, 1999])
+def test_students_t_is_scipys(freedom):
+    from scipy.special import stdtrit
+
+    for outside in (0.05, 0.05 / 300):
+        assert student_t(freedom, outside) == pytest.approx(stdtrit(freedom, 1 - outside / 2), rel=1e-9)

@@ -9,6 +9,8 @@ import pytest
 from conftest import A6000, FLAT, LIVE
 
 import simlab
+from simlab.core.notes import Note, briefly, holding, notify
+from simlab.core.progress import progress_bar
 
 CALLS = {
     "replay": lambda: simlab.replay(LIVE, "oracle", A6000).notes,
@@ -45,3 +47,29 @@ def test_a_name_that_reads_like_a_note_changes_nothing(run, no_figures, tmp_path
 def test_the_command_line_prints_a_note_once(run):
     lines = run("sweep", LIVE, LIVE, "--policy", "static:k=1/2", "--hardware", A6000, "--batch-size", "1/2").stderr
     assert len(set(lines.splitlines())) == len(lines.splitlines()) > 1
+
+
+def test_notes_wait_for_the_answer_unless_a_long_job_begins_and_survive_an_error():
+    shown = []
+    with pytest.raises(KeyboardInterrupt), holding(shown.append):
+        notify("a", "Before.")
+        assert not shown
+        with progress_bar("Work", 1, show=True):
+            assert shown == [["Before."]]
+            notify("b", "During.")
+            assert shown[1:] == [["During."]]
+        notify("c", "After.")
+        assert len(shown) == 2
+        raise KeyboardInterrupt
+    assert shown[2:] == [["After."]]
+
+
+def test_the_gravest_note_comes_first_and_notes_on_several_subjects_share_a_line():
+    untimed = [Note("untimed", f"'{name}' has not timed {part}.", name) for name, part in ("AX", "BX", "CY", "DX")]
+    notes = [Note("ran", "It ran.", severity="info"), *untimed, Note("made-up", "It is made up.", severity="void")]
+    assert briefly(notes) == [
+        "It is made up.",
+        "'A' has not timed X. The same holds for B, D.",
+        "'C' has not timed Y.",
+        "It ran.",
+    ]

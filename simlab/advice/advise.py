@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from simlab.advice.cases import Given, Logs, read_logs
 from simlab.advice.cautions import about_profile, about_runs, about_times
 from simlab.advice.closed_form import conditions_of, plain_step_ms
-from simlab.advice.curve import Table
+from simlab.advice.curve import Table, frame_of, joined, rows_of
 from simlab.advice.diagnosis import NextRun, beside_fastest, break_down, explain, most_informative
 from simlab.advice.flags import Flags
 from simlab.advice.forecast import (
@@ -19,6 +19,7 @@ from simlab.advice.forecast import (
     across_cases,
     best_row,
     choose_row,
+    has_speedups,
     of_variant,
     row_of,
     with_variant,
@@ -37,6 +38,9 @@ from simlab.engines.profiling.from_runs import stall_ms
 from simlab.engines.run import Run
 from simlab.hardware.profile import Profile, ProfileLike, load_profile
 from simlab.simulation.choice import Verdict
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_TRIALS = 8  # Of more cases than this, only the least sure get a search for their next run, which is slow.
 _MOST_NAMED = 5
@@ -65,7 +69,7 @@ class Advice(Answer):
     """
 
     best_k: int | None
-    predictions: pd.DataFrame  # These are at a fixed length, unless every run cut its drafts short.
+    _predictions: Table = field(repr=False)
     engine: str
     settings: str | None
     runs: list[Run]
@@ -74,7 +78,7 @@ class Advice(Answer):
     predicted_setting: str = ""  # This names the drafter, p-min and tree that `predictions` are for.
     speedup: float | None = None  # This is the best setting's speedup.
     reason: str = ""
-    by_setting: pd.DataFrame = field(default_factory=pd.DataFrame)  # It has every case, drafter, p-min and length.
+    _by_setting: Table = field(default_factory=dict, repr=False)
     breakdown: dict[str, Any] | None = None
     why: list[str] = field(default_factory=list)
     next_run: dict[str, Any] | None = None
@@ -92,8 +96,19 @@ class Advice(Answer):
     def speculate(self) -> bool:
         return self.verdict == "pays"
 
+    @cached_property
+    def predictions(self) -> "pd.DataFrame":
+        """A row for each length. The drafts have a fixed length, unless every run cut its drafts short."""
+        return frame_of(self._predictions)
+
+    @cached_property
+    def by_setting(self) -> "pd.DataFrame":
+        """A row for every case, drafter, p-min and length."""
+        return frame_of(self._by_setting)
+
     def to_dict(self) -> dict[str, Any]:
         listed = {name: [item._asdict() for item in getattr(self, name)] for name in ("under_load", "columns")}
+        listed |= {"predictions": rows_of(self._predictions), "by_setting": rows_of(self._by_setting)}
         return super().to_dict() | listed | {"fidelity": "estimated", "speculate": self.speculate}
 
 
@@ -103,8 +118,7 @@ def _shown(table: Table) -> Table:
 
 def _conclude(table: Table, main: Variant, runs: list[Run], flags: Flags | None, rough: bool, priced: bool) -> Advice:
     """Return the advice that a table of settings leads to. With `priced`, its times are a profile's, not measured."""
-    predictions = pd.DataFrame(_shown(of_variant(table, main)), copy=False)
-    advice = Advice(None, predictions, flags.engine if flags else "", None, runs, [], by_setting=predictions)
+    advice = Advice(None, _shown(of_variant(table, main)), flags.engine if flags else "", None, runs, [])
     advice.predicted_setting, table = main.label, _as_chosen_from(table, priced)
     if (choice := choose_row(table)) is None:
         return advice
@@ -136,11 +150,11 @@ def _advise_case(forecast: Forecast, flags: Flags, gains: list[Gains], is_belied
     advice.notes += [*about_runs(forecast), *(() if is_belied else about_times(forecast))]
     advice.group, advice.concurrency, advice.conditions = case.group, case.concurrency, case.conditions
     labels = {
-        "setting": [variant.label for variant in table["variant"]],
+        "setting": np.array([variant.label for variant in table["variant"]]),
         "p_min": np.array([variant.p_min for variant in table["variant"]], float),
-        "case": [case_name(case.group, case.concurrency)] * len(table["k"]),
+        "case": np.full(len(table["k"]), case_name(case.group, case.concurrency)),
     }
-    advice.by_setting, curve = pd.DataFrame(_shown(table) | labels), forecast.curves.get(_leading_variant(forecast))
+    advice._by_setting, curve = _shown(table) | labels, forecast.curves.get(_leading_variant(forecast))
     if advice.best_k is None:
         advice.reason, fastest = without_speedups(forecast)
         advice.settings = fastest and flags.at(*fastest)
@@ -236,7 +250,7 @@ def _advise_all(forecasts: list[Forecast], cases: list[Advice], flags: Flags) ->
         for note in dict.fromkeys(case.notes):
             applying[note].append(_name(case))
     advice.notes += [note if len(own) == len(cases) else note.applying_to(_some(own)) for note, own in applying.items()]
-    return replace(advice, cases=cases, by_setting=pd.concat([case.by_setting for case in cases], ignore_index=True))
+    return replace(advice, cases=cases, _by_setting=joined([case._by_setting for case in cases]))
 
 
 def _plain_ms(case: RunGroup, profile: Profile | None) -> float | None:
@@ -322,9 +336,8 @@ def advice_from(
 
 def _next_for_all(advice: Advice, cases: list[Advice], flags: Flags, asked: Asked) -> str:
     """Return the commands for a verdict that is open although each case's is not: run one length in them all."""
-    speedups = advice.predictions.dropna(subset="speedup").set_index("k")["speedup"]
-    run = max(cases, key=lambda case: case.speedup or 0).runs[0]
-    k = int(speedups.idxmax()) if len(speedups) else run.k
+    table, run = advice._predictions, max(cases, key=lambda case: case.speedup or 0).runs[0]
+    k = int(table["k"][np.nanargmax(table["speedup"])]) if has_speedups(table) else run.k
     command = launches(flags, [k], Variant(run.method, (), run.p_min or 0, None))
     return f"{command}\n# Run that for every case, and add the results to those that you gave to simlab advise."
 

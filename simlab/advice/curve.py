@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from simlab.advice.fitting import (
 )
 from simlab.engines.run import Run
 from simlab.simulation.counts import independent_tokens
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TIMING_NOISE = 0.015  # This is the only uncertainty at a length that ran for long.
 _NO_FADE = Prior(0, 0.3)
@@ -268,6 +272,22 @@ class Curve:
             token_ms=self.plain_ms and self.plain_ms / self.speedup.value[at],
         )
         return replace(self, runs=[*self.runs, run], rough=False)
+
+
+def rows_of(table: Table) -> list[dict[str, Any]]:
+    """Return the table's rows, with None where a figure is missing, as JSON has no NaN."""
+    columns = ([None if value != value else value for value in values.tolist()] for values in table.values())
+    return [dict(zip(table, row)) for row in zip(*columns)]
+
+
+def frame_of(table: Table) -> "pd.DataFrame":
+    import pandas as pd  # That takes longer than any advice does, so it waits until a program asks for a DataFrame.
+
+    return pd.DataFrame(table)
+
+
+def joined(tables: list[Table]) -> Table:
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
 def mean_token_ms(runs: Sequence[Run]) -> float:

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import pandas as pd
+import numpy as np
 
 from simlab.advice.closed_form import untimed_for
+from simlab.advice.curve import Table, frame_of, rows_of
+from simlab.advice.forecast import SPEEDUPS
 from simlab.advice.next_step import NextStep, next_step
 from simlab.advice.published import Expected, Pairing, expected, size_share
-from simlab.advice.supposed import SPEEDUPS, Supposition, gain_ends
+from simlab.advice.supposed import Supposition, gain_ends
 from simlab.core.errors import SimlabError, public
 from simlab.core.files import PathLike
 from simlab.core.limits import MAX_DRAFT_TOKENS, check_range
@@ -35,6 +37,9 @@ from simlab.hardware.target_passes import Conditions
 from simlab.simulation.choice import Candidate, Choice, choose
 from simlab.simulation.options import Options
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _MOST_REGRET = 0.05  # At its low end, the length that is named may lose this share to the surest one.
 _DRAFT_MODELS = 3  # A ranking tries this many of the smallest models that share the target's tokenizer.
 _LARGEST_SHARE = 0.25  # A draft model is worth trying if a token uses at most this share of the target's weights.
@@ -43,15 +48,30 @@ _FEW_BITS = 4.5  # This is a usual quantisation, with its scales.
 _RANKED = ("drafter", "method", "best_k", *SPEEDUPS, "verdict", "acceptance_basis")
 
 
-def _table(supposed: Supposition) -> pd.DataFrame:
-    table = pd.DataFrame(supposed.curve.table())
-    break_even = (table["plain_steps"] - 1) / table["k"]
-    return table.drop(columns=["measured", "plain_steps"]).assign(
-        fidelity="estimated", break_even_acceptance=break_even.clip(0)
-    )
+class Estimated(NamedTuple):
+    """An estimate's figures at each length, and the rest of what --json prints."""
+
+    table: Table
+    facts: dict[str, Any]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        return rows_of(self.table)
+
+    def frame(self) -> "pd.DataFrame":
+        frame = frame_of(self.table)
+        frame.attrs = self.facts
+        return frame
 
 
-def _choice(table: pd.DataFrame) -> Choice:
+def _table(supposed: Supposition) -> Table:
+    table = supposed.curve.table()
+    break_even = (table.pop("plain_steps") - 1) / table["k"]
+    del table["measured"]
+    return table | {"fidelity": np.full(len(break_even), "estimated"), "break_even_acceptance": break_even.clip(0)}
+
+
+def _choice(table: Table) -> Choice:
     rows = zip(table["k"].tolist(), *(table[name].tolist() for name in SPEEDUPS))
     return choose([Candidate(*row) for row in rows], most_regret=_MOST_REGRET)
 
@@ -175,7 +195,7 @@ class _Inquiry:
         for k, rate in self.given.rates.items() if self.given else ():
             options |= {"acceptance": f"{rate:g}", "k": k}
         words: list[object] = ["simlab", "estimate", "--target", self.target.name, "--drafter", drafter]
-        for name, value in options.items():
+        for name, value in sorted(options.items(), key=lambda item: item[0] != "device"):
             words += [] if value in (None, 1) else ["--" + name.replace("_", "-"), value]
         return NextStep(shell.join(words), "With fewer bits or more devices it may fit.")
 
@@ -196,7 +216,7 @@ class _Inquiry:
             f"models. Then run `{shell.join([*then, self.conditions.engine or 'ENGINE'])}`.",
         )
 
-    def answer(self, drafter: NamedDrafter, supposed: Supposition, facts: dict[str, Any]) -> pd.DataFrame:
+    def answer(self, drafter: NamedDrafter, supposed: Supposition, facts: dict[str, Any]) -> Estimated:
         """Return the whole answer for one drafter."""
         table, k, profile, engine = _table(supposed), facts["k"], supposed.profile, self.engine
         notes, flags = _caveats(supposed), None
@@ -224,7 +244,7 @@ class _Inquiry:
         by_context = supposed.by_context(k, longest)
         context = round(self.conditions.context or profile.context_tokens)
         off = engine and facts["verdict"] == "loses" and engine.do_not_speculate
-        table.attrs = facts | {
+        facts = facts | {
             "target": self.target.name,
             "device": profile.name if self.profile else profile.device.removeprefix("1 x "),
             "engine": self.conditions.engine,
@@ -244,9 +264,9 @@ class _Inquiry:
             "then": step.then,
             "notes": notes,
         }
-        return table
+        return Estimated(table, facts)
 
-    def ranking(self) -> pd.DataFrame:
+    def ranking(self) -> Estimated:
         """Return the answer for the best of the drafters that are known, with them all in `by_drafter`."""
         known = known_drafters(self.target)
         drafters = [drafter for drafter in known if not self.refusal(drafter)]
@@ -262,25 +282,24 @@ class _Inquiry:
             return fits, Candidate(None, facts["speedup"], facts["speedup_low"]).cautious
 
         scored.sort(key=lambda one: merit(one[2]), reverse=True)
-        table = self.answer(*scored[0])
+        answer = self.answer(*scored[0])
         # Only some engines have simlab's n-gram drafter, which says nothing about this target.
         refused = {self.refusal(one): one for one in reversed(known) if one not in drafters and one.method.cost.passes}
         for refusal, drafter in refused.items():
             name = drafter.name or drafter.method.name
-            table.attrs["notes"].append(Note("drafter-left-out", f"{name} is left out. {refusal}", name, "info"))
-        table.attrs["by_drafter"] = [
+            answer.facts["notes"].append(Note("drafter-left-out", f"{name} is left out. {refusal}", name, "info"))
+        answer.facts["by_drafter"] = [
             {key: facts[key] for key in _RANKED} | {"fits": facts["memory"] and facts["memory"]["fits"]}
             for *_, facts in scored
         ]
-        return table
+        return answer
 
 
-def _on_a_profile(supposed: Supposition) -> pd.DataFrame:
+def _on_a_profile(supposed: Supposition) -> Estimated:
     """Return the answer where no model is named. As in a sweep, the best length is that with the highest figure."""
     table = _table(supposed)
     choice = _choice(table)
-    table.attrs = _findings(choice.fastest, choice.verdict) | {"notes": _caveats(supposed)}
-    return table
+    return Estimated(table, _findings(choice.fastest, choice.verdict) | {"notes": _caveats(supposed)})
 
 
 @public
@@ -305,13 +324,34 @@ def estimate(
     max_k: int = 16,
     batch_size: int = 1,
     context: int | None = None,
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """Return the speedup for each length from 1 to `max_k`. `attrs` holds the rest of what --json prints.
 
     The times are a profile's, or are estimated for `target` and `drafter` on `device`. With no `drafter`, those known
     for the target are ranked. `acceptance` is accepted over drafted tokens at `k`, which is 1 unless given. Without it,
     published curves for `task` stand in. `context` is the number of tokens before each round.
     """
+    return estimated(**locals()).frame()
+
+
+def estimated(
+    acceptance: float | None,
+    hardware: ProfileLike | None,
+    target: PathLike | None,
+    drafter: PathLike | None,
+    engine: str | None,
+    task: str | None,
+    k: int | None,
+    tensor_parallel: int,
+    memory_gb: float | None,
+    draft_ms: float | None,
+    target_ms: float | None,
+    max_k: int,
+    batch_size: int,
+    context: int | None,
+    **sizing: Any,
+) -> Estimated:
+    """Answer as `estimate` does. `sizing` holds its arguments that describe the device and the weights' bits."""
     check_range("--max-k", max_k, 1, MAX_DRAFT_TOKENS)
     check_range("--k", 1 if k is None else k, 1, MAX_DRAFT_TOKENS)
     check_range("--memory-gb", 1 if memory_gb is None else memory_gb, 0.001, 10**6)
@@ -323,12 +363,10 @@ def estimate(
     rules = ENGINES.named(engine) if engine else None
     if rules and batch_size > 1 and not rules.batches:
         raise SimlabError(f"{rules.name} speculates for one request at a time. Leave out --batch-size.")
-    if target and not device and isinstance(hardware, str) and catalogue.device_named(hardware):
-        device, hardware = hardware, None
+    if target and not sizing["device"] and isinstance(hardware, str) and catalogue.device_named(hardware):
+        sizing["device"], hardware = hardware, None
     given = None if acceptance is None else Expected({k or 1: acceptance})
     conditions = Conditions(batch_size, context or 0, rules.name if rules else None, context_given=context is not None)
-    sizing: dict[str, Any] = {"device": device, "bandwidth_gbs": bandwidth_gbs, "tflops": tflops}
-    sizing |= {"bits": bits, "draft_bits": draft_bits}
     is_sized = tensor_parallel != 1 or any(value is not None for value in (*sizing.values(), memory_gb))
     is_timed = any(value is not None for value in (hardware, draft_ms, target_ms))
     if is_sized and (is_timed or not target):
@@ -342,7 +380,7 @@ def estimate(
                 "give --acceptance, with --hardware or with --draft-ms and --target-ms."
             )
         profile = load_profile(hardware, draft_ms=draft_ms, target_ms=target_ms)
-        table = _on_a_profile(Supposition(profile, conditions, method.name if method else None, given, max_k))
+        answer = _on_a_profile(Supposition(profile, conditions, method.name if method else None, given, max_k))
     else:
         model = find_model(target)
         timed = load_profile(hardware, draft_ms=draft_ms, target_ms=target_ms) if is_timed else None
@@ -351,10 +389,10 @@ def estimate(
         inquiry = _Inquiry(model, rules, conditions, max_k, given, task, timed, sizing, memory_gb)
         if drafter is not None:
             named = find_drafter(drafter, model)
-            table = inquiry.answer(named, *inquiry.score(named))
+            answer = inquiry.answer(named, *inquiry.score(named))
         elif given or timed:
             raise SimlabError("An acceptance or a profile holds for one drafter. Name it as --drafter.")
         else:
-            table = inquiry.ranking()
-    table.attrs |= {"speculate": table.attrs["verdict"] == "pays", "notes": announce(table.attrs["notes"])}
-    return table
+            answer = inquiry.ranking()
+    answer.facts.update(speculate=answer.facts["verdict"] == "pays", notes=announce(answer.facts["notes"]))
+    return answer

@@ -36,7 +36,7 @@ class Prior(NamedTuple):
     def candidates(self, reach: int, least: float, most: float, per_scale: int = 4) -> np.ndarray:
         """Return a grid of values up to `reach` scales from the centre, which is among them."""
         offsets = np.arange(-reach * per_scale, reach * per_scale + 1) / per_scale
-        return np.unique(np.clip(self.centre + self._scales(offsets) * offsets, least, most))
+        return np.array(sorted(set(np.clip(self.centre + self._scales(offsets) * offsets, least, most).tolist())))
 
     def penalty(self, values: np.ndarray) -> np.ndarray:
         """Return 1 at one scale from the centre. It grows slowly after that, so that clear evidence overrules it."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simlab.advice.closed_form import conditions_of, profile_pricing
-from simlab.advice.curve import Curve, Table
+from simlab.advice.curve import Curve, Table, joined
 from simlab.advice.fitting import Priors
 from simlab.advice.sorting import RunGroup
 from simlab.drafters.methods import drafts_of, known_method, may_skip_steps
@@ -20,8 +20,8 @@ _MEASURED_WITHIN = 0.01  # A length that ran is kept if it comes this close to t
 _MOST_REGRET = 0.1  # At its low end, an estimated length may lose this share to the surest one.
 _USUAL_BLOCK = 15  # A block of 16 holds this many drafted tokens.
 _TREE_REACH = 2  # A tree's depth is advised only within this many steps of a run's.
-_SPEEDUPS = ("speedup", "speedup_low", "speedup_high")
-_FIGURES, _FLAGS = ("tokens_per_round", "round_ms", *_SPEEDUPS, "plain_steps"), ("measured", "advisable")
+SPEEDUPS = ("speedup", "speedup_low", "speedup_high")
+_FIGURES, _FLAGS = ("tokens_per_round", "round_ms", *SPEEDUPS, "plain_steps"), ("measured", "advisable")
 
 
 class Variant(NamedTuple):
@@ -95,7 +95,7 @@ class Forecast:
         for (variant, k), speedup in self._speeds_alone().items():
             rows = tables.setdefault(variant, _no_figures(variant, lengths))
             _put_measured(rows, k, speedup, plain_ms)
-        self.table = _joined(list(tables.values()))
+        self.table = joined(list(tables.values()))
         self.main = self._main(list(self.curves or tables))
 
     def variant_of(self, run: Run) -> Variant:
@@ -109,7 +109,7 @@ class Forecast:
     def _main(self, variants: list[Variant]) -> Variant:
         timed = [variant for variant in variants if has_speedups(of_variant(self.table, variant))]
         fixed = [variant for variant in timed if not variant.p_min] or timed or variants
-        best = best_row(_joined([of_variant(self.table, variant) for variant in fixed])) if len(fixed) > 1 else None
+        best = best_row(joined([of_variant(self.table, variant) for variant in fixed])) if len(fixed) > 1 else None
         return fixed[0] if best is None else best["variant"]
 
     def _rows(self, variant: Variant) -> Table:
@@ -156,15 +156,11 @@ def _put_measured(rows: Table, k: int, speedup: float, plain_ms: float | None) -
     if np.isnan(speedup) or (rows["measured"][at] and not np.isnan(rows["speedup"][at])):
         return
     plain_steps = rows["tokens_per_round"][at] / speedup
-    figures = dict.fromkeys(_SPEEDUPS, speedup) | {"plain_steps": plain_steps}
+    figures = dict.fromkeys(SPEEDUPS, speedup) | {"plain_steps": plain_steps}
     for name, value in (
         figures | {"round_ms": plain_steps * (plain_ms or np.nan)} | dict.fromkeys(_FLAGS, True)
     ).items():
         rows[name][at] = value
-
-
-def _joined(tables: list[Table]) -> Table:
-    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
 def has_speedups(table: Table) -> bool:
@@ -181,7 +177,7 @@ def of_variant(table: Table, variant: Variant) -> Table:
 
 
 def _candidates(rows: Table) -> list[Candidate]:
-    columns = (rows[name].tolist() for name in (*_SPEEDUPS, "measured"))
+    columns = (rows[name].tolist() for name in (*SPEEDUPS, "measured"))
     return [
         Candidate(index, speedup, measured=True) if measured else Candidate(index, speedup, low, high)
         for index, (speedup, low, high, measured) in enumerate(zip(*columns))
@@ -206,7 +202,7 @@ def across_cases(tables: list[Table]) -> Table:
 
     A figure that some case lacks is missing, as a mean over the others would mislead.
     """
-    rows, places = _joined(tables), defaultdict(list)
+    rows, places = joined(tables), defaultdict(list)
     for place, setting in enumerate(zip(rows["variant"], rows["k"].tolist())):
         places[setting].append(place)
     shared = np.array([own for own in places.values() if len(own) == len(tables)], int).reshape(-1, len(tables))

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from typing import Any
 
 from simlab.advice.search import DrafterForm, Question, Recommendation, Replayed, none_runs, search
-from simlab.advice.under_load import search_under_load
 from simlab.core.errors import SimlabError, public
 from simlab.core.files import several
 from simlab.core.notes import Note, announce
@@ -22,7 +21,6 @@ from simlab.hardware.profile import ProfileLike, load_profile
 from simlab.policies.specs import parse_policy
 from simlab.simulation.named_devices import on_device
 from simlab.simulation.options import Options
-from simlab.simulation.serving.loads import loads_of, options_under
 from simlab.simulation.sweeps.job import Job, drafter_as_run, in_replay_order
 from simlab.traces import Trace, TraceLike, load_trace
 
@@ -155,6 +153,9 @@ def recommend(
     question = Question(rules, trace, profile, cases[-1], has_sklearn, refused)
     server = {"max_batch": max_batch, "prefill_chunk": prefill_chunk, "cache_tokens": cache_tokens}
     if any(given is not None and several(given) for given in (concurrency, rate, traffic)):
+        from simlab.advice.under_load import search_under_load  # These need pandas, which is slow to import.
+        from simlab.simulation.serving.loads import loads_of, options_under
+
         loads = loads_of(profile, concurrency, rate, None, traffic, **server)
         result = search_under_load(replace(question, options=options_under(question.options, loads[0])), forms, loads)
     elif any(given is not None for given in server.values()):

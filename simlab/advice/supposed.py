@@ -9,7 +9,7 @@ import numpy as np
 from simlab.advice.closed_form import plain_step_ms, profile_pricing, with_rereads
 from simlab.advice.curve import Curve
 from simlab.advice.fitting import AcceptanceFit, Band
-from simlab.advice.forecast import priors_for
+from simlab.advice.forecast import SPEEDUPS, priors_for
 from simlab.advice.published import Expected, shifted
 from simlab.engines.figures import run_from_figures
 from simlab.hardware.profile import Profile
@@ -17,7 +17,6 @@ from simlab.hardware.target_passes import Conditions
 
 BATCH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 CONTEXTS = tuple(2**power for power in range(9, 19))
-SPEEDUPS = ("speedup", "speedup_low", "speedup_high")
 
 
 @dataclass(eq=False)

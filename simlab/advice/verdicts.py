@@ -1,20 +1,23 @@
 """The answer that `recommend`, `advise` and `tune` give, and every sentence in which they word a choice."""
 
-from typing import Any
-
-import pandas as pd
+import math
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
 
 from simlab.advice.curve import Table, mean_token_ms
 from simlab.advice.forecast import Forecast, Variant, length_is_known, row_of
 from simlab.core.metrics import measure
-from simlab.core.notes import Note
 from simlab.drafters.base import Drafter
 from simlab.engines import shell
 from simlab.engines.llamacpp.gguf import is_gguf
 from simlab.engines.run import Run
 from simlab.simulation.choice import Candidate, Choice
-from simlab.simulation.serving.traffic import Traffic
-from simlab.traces import Trace
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from simlab.simulation.serving.traffic import Traffic
+    from simlab.traces import Trace
 
 _DEEPER = 16  # A deeper recording is proposed with at least this depth.
 _AGAINST = "Do not speculate"
@@ -22,27 +25,18 @@ NO_DRAFTER = f"# {_AGAINST}: run with no drafter."  # These are plain decoding's
 
 
 def _as_json(value: Any) -> Any:
-    if isinstance(value, pd.DataFrame):
-        return json_rows(value)
     if isinstance(value, list):
         return [_as_json(item) for item in value]
     return value.to_dict() if hasattr(value, "to_dict") else value
 
 
-def json_rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
-    """Return the table's rows, with None where a figure is missing, as JSON has no NaN."""
-    names, rows = list(table.columns), table.to_numpy(object, na_value=None).tolist()
-    return [dict(zip(names, row)) for row in rows]
-
-
+@dataclass
 class Answer:
     """A choice of settings. Each subclass is a dataclass that adds its own evidence."""
 
-    notes: list[Note]
-
     def to_dict(self) -> dict[str, Any]:
-        """Return what the command prints under --json."""
-        return {name: _as_json(value) for name, value in vars(self).items()}
+        """Return what the command prints under --json. A subclass adds its tables, which are kept out of its `repr`."""
+        return {field.name: _as_json(getattr(self, field.name)) for field in fields(self) if field.repr}
 
 
 def on_trace(
@@ -67,13 +61,15 @@ def on_trace(
         )
     steps = measure("round_steps", totals)
     drafting, verifying = (steps * totals[part] / totals["total_ms"] for part in ("drafter_ms", "verify_ms"))
+    least, most = (f"{totals[end] * decoding / totals['speedup']:.2f}" for end in ("speedup_low", "speedup_high"))
+    ends = f" ({least} to {most})" if least != most else ""
     return (
-        f"{_AGAINST}. The best setting, {choice.best.key}, runs at {decoding:.2f}x: a round yields {tokens:.2f} tokens "
-        f"but takes as long as {steps:.2f} plain ones, {drafting:.2f} to draft and {verifying:.2f} to verify."
+        f"{_AGAINST}. The best setting, {choice.best.key}, runs at {decoding:.2f}x{ends}: a round yields {tokens:.2f} "
+        f"tokens but takes as long as {steps:.2f} plain ones, {drafting:.2f} to draft and {verifying:.2f} to verify."
     )
 
 
-def on_load(choice: Choice, engine: str, settings: int, low: float, loads: list[Traffic]) -> str:
+def on_load(choice: Choice, engine: str, settings: int, low: float, loads: "list[Traffic]") -> str:
     """Word a choice among settings that were simulated under these loads."""
     what = "throughput" if loads[0].concurrency else "mean latency"
     if len(loads) > 1:
@@ -125,7 +121,7 @@ def on_form(drafter: str, engine: str, forms: int, widths: int, drafters: int) -
     return text
 
 
-def on_longest(trace: Trace, drafter: Drafter, length: int) -> str:
+def on_longest(trace: "Trace", drafter: Drafter, length: int) -> str:
     """Say that the best length is the longest that was tried, and give the command that looks further."""
     header, depth = trace.header, drafter.traits.depth
     if depth != length:
@@ -172,7 +168,7 @@ def on_runs(choice: Choice, table: Table, runs: list[Run], rough: bool) -> str:
         against += (
             f" {_named(rival['k'], rival['variant'])} may be faster, but is less sure: {_ranged(choice.fastest)}."
         )
-    return f"Best: {name}, {figure}.{against}"
+    return f"Speculate. Best: {name}, {figure}.{against}"
 
 
 def without_speedups(forecast: Forecast) -> tuple[str, tuple[int, Variant] | None]:
@@ -192,18 +188,20 @@ def without_speedups(forecast: Forecast) -> tuple[str, tuple[int, Variant] | Non
     return f"{which} at {1000 / token_ms:.1f} tokens a second. Whether that beats plain decoding is not known.", fastest
 
 
-def on_timings(choice: Choice, row: pd.Series, replayed: pd.DataFrame, why: list[str]) -> str:
+def on_timings(choice: Choice, row: "pd.Series", replayed: "pd.DataFrame", why: list[str]) -> str:
     """Word a choice among settings that `tune` timed. `row` is the best one's, and `why` explains a head's times."""
     predicted, measured, expected = (row[f"{kind}_speedup"] for kind in ("predicted", "measured", "expected"))
-    if choice.pays and pd.isna(measured):
-        return f"Estimated at {expected:.2f}x. The time ran out before any setting was timed."
+    if choice.pays and math.isnan(measured):
+        return f"Speculate. Estimated at {expected:.2f}x. The time ran out before any setting was timed."
     if choice.pays:
-        prediction = "" if pd.isna(predicted) else f", and predicted at {predicted:.2f}x"
+        noise = "" if math.isnan(row["noise"]) else f" ± {row['noise']:.1%}"
+        prediction = "" if math.isnan(predicted) else f", and predicted at {predicted:.2f}x"
         return (
-            f"Measured at {measured:.2f}x{prediction}. Over all the prompts it is expected at {expected:.2f}x, or "
-            f"{choice.best.speedup:.2f}x with the time to read them, which is the most of those that paid."
+            f"Speculate. Measured at {measured:.2f}x{noise}{prediction}. Over all the prompts it is expected at "
+            f"{expected:.2f}x, or {choice.best.speedup:.2f}x with the time to read them, which is the most of those "
+            "that paid."
         )
-    if pd.isna(measured):
+    if math.isnan(measured):
         text = f"The best setting ({row['kind']}) is estimated at {expected:.2f}x."
     else:
         text = (

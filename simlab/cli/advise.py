@@ -1,6 +1,6 @@
 """The commands that choose settings: recommend, tune and advise."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click import option
@@ -8,11 +8,7 @@ from click import option
 import simlab
 from simlab.cli import options as o
 from simlab.cli.output import PREDICTED_AND_MEASURED, paragraph, print_json, print_table, range_text, say
-from simlab.core.columns import describe
 from simlab.core.errors import number_of
-
-if TYPE_CHECKING:
-    from simlab.advice.advise import Advice
 
 _EVERY_LENGTH = 16  # Past this, the table keeps every eighth length, and those that ran or are advised.
 _MOST_CASES = 12  # Past this, only a row is printed for each case.
@@ -48,60 +44,67 @@ def _with_range(row: dict[Any, Any]) -> dict[Any, Any]:
     return row | {"range": range_text(row), "ran": "ran" if row.get("measured") else ""}
 
 
-def _print_lengths(advice: "Advice") -> None:
-    from simlab.advice.verdicts import json_rows
+def _print_conclusion(advice: dict[str, Any]) -> None:
+    """Print the verdict with its figure, and then the flags to paste."""
+    paragraph(advice["reason"] or "No speedup is known, so no length is advised.")
+    if advice["settings"] and (advice["best_k"], advice["verdict"]) != (0, "open"):
+        say(advice["settings"])
 
-    table = advice.predictions.dropna(subset=["tokens_per_round", "speedup"], how="all")
-    columns = _TOKENS | ({"ran": ("", "")} if advice.best_k is None else _TIMES | _SPEED)
-    columns = {name: form for name, form in columns.items() if name not in table or table[name].notna().any()}
+
+def _print_next_run(advice: dict[str, Any]) -> None:
+    if trial := advice["next_run"]:
+        say()
+        case = f", for {trial['case']}" if trial.get("case") else ""
+        paragraph(f"Run next{case}: {trial['reason']}")
+        say(advice["next_step"] or trial["settings"] or f"# k={trial['k']}")
+    elif advice["next_step"]:
+        say(f"\nTo close the verdict:\n{advice['next_step']}")
+
+
+def _print_lengths(advice: dict[str, Any]) -> None:
+    known = [_with_range(row) for row in advice["predictions"] if row["tokens_per_round"] or row["speedup"]]
+    columns = _TOKENS | ({"ran": ("", "")} if advice["best_k"] is None else _TIMES | _SPEED)
+    columns = {name: form for name, form in columns.items() if any(row[name] is not None for row in known)}
     rows = [
-        _with_range(row)
-        for row in json_rows(table)
-        if row["k"] <= _EVERY_LENGTH or row["k"] % 8 == 0 or row["measured"] or row["k"] == advice.best_k
+        row
+        for row in known
+        if row["k"] <= _EVERY_LENGTH or row["k"] % 8 == 0 or row["measured"] or row["k"] == advice["best_k"]
     ]
     if rows:
         print_table(rows, columns)
 
 
-def _print_case(advice: "Advice") -> None:
-    say("\n".join(map(str, advice.runs)) + "\n")
-    if advice.by_setting["setting"].nunique() > 1:
-        say(f"For {advice.predicted_setting or 'a fixed length'}:")
+def _print_case(advice: dict[str, Any], runs: list[Any]) -> None:
+    """Print the figures behind one case's advice."""
+    by_setting: dict[str, list[dict[str, Any]]] = {}
+    for row in advice["by_setting"]:
+        by_setting.setdefault(row["setting"], []).extend([row] if row["speedup"] else [])
+    say(f"\nFor {advice['predicted_setting'] or 'a fixed length'}:" if len(by_setting) > 1 else "")
     _print_lengths(advice)
-    table = advice.by_setting.dropna(subset="speedup")
-    if table["setting"].nunique() > 1:
-        best = table.loc[table.groupby("setting", sort=False)["speedup"].idxmax()].to_dict("records")
-        rows = [_with_range(row) | {"setting": row["setting"] or "fixed length"} for row in best]
+    best = [max(rows, key=lambda row: row["speedup"]) for rows in by_setting.values() if rows]
+    if len(best) > 1:
         say("\nThe best length for each setting:")
+        rows = [_with_range(row) | {"setting": row["setting"] or "fixed length"} for row in best]
         print_table(rows, {"setting": ("setting", ""), "k": ("k", "d")} | _SPEED)
-    if advice.why:
-        say("\nWhy:")
-    for line in advice.why:
+    say("\n" + "\n".join(map(str, runs)))
+    for line in advice["why"]:
         paragraph(line, "  - ")
 
 
-def _print_conclusion(advice: "Advice") -> None:
-    if advice.reason:
-        say()
-        paragraph(advice.reason)
-    if advice.settings and (advice.best_k, advice.verdict) != (0, "open"):
-        say(advice.settings)
-
-
-def _print_cases(advice: "Advice") -> None:
+def _print_cases(cases: list[Any]) -> None:
     from simlab.advice.sorting import case_name
 
-    rows = [vars(case) | {"name": case_name(case.group, case.concurrency) or "no group"} for case in advice.cases]
-    for row, case in zip(rows, advice.cases) if len(rows) <= _MOST_CASES else ():
-        say(f"== {row['name']} ==")
-        _print_case(case)
-        _print_conclusion(case)
-        say()
-    if len(rows) > _MOST_CASES:
-        say(f"There are {len(rows)} cases. --json has the curve and the flags of each.\n")
-    say("== One setting for all ==")
+    rows = [case.to_dict() | {"name": case_name(case.group, case.concurrency) or "no group"} for case in cases]
     columns = {"name": ("case", ""), "best_k": ("its best k", "d"), "speedup": ("speedup there", ".2f")}
+    say()
     print_table(rows, columns | {"single_setting_speedup": ("with the one setting", ".2f")})
+    if len(rows) > _MOST_CASES:
+        say(f"\nThere are {len(rows)} cases. --json has the curve and the flags of each.")
+        return
+    for row, case in zip(rows, cases):
+        say(f"\n== {row['name']} ==")
+        _print_conclusion(row)
+        _print_case(row, case.runs)
 
 
 @click.command()
@@ -155,24 +158,29 @@ def advise(as_json: bool, plot: str | None, baseline: tuple[str, ...], **argumen
       simlab advise run.log --baseline plain.log
       simlab advise --k 3 --tok-s 63 --acceptance-rate 0.56 --baseline-tok-s 42 --method mtp
     """
+    from simlab.core.columns import CORRECTING, describe
+
     advice = simlab.advise(baseline=baseline or None, **arguments)
     if plot:
         simlab.plots.write(simlab.plots.advised, advice.by_setting, plot)
+    facts = advice.to_dict()
     if as_json:
-        print_json(advice.to_dict())
+        print_json(facts)
         return
+    if advice.cases:
+        say("== One setting for all ==")
+    _print_conclusion(facts)
+    if advice.verdict == "open":  # The commands that would close it are what there is to paste.
+        _print_next_run(facts)
+    if advice.cases:
+        _print_cases(advice.cases)
+    else:
+        _print_case(facts, advice.runs)
+    if advice.verdict != "open":
+        _print_next_run(facts)
     for sentence in describe(advice.columns):
-        paragraph(f"{sentence} --column ROLE=HEADING corrects that.")
         say()
-    (_print_cases if advice.cases else _print_case)(advice)
-    _print_conclusion(advice)
-    if trial := advice.next_run:
-        say()
-        case = f", for {trial['case']}" if trial.get("case") else ""
-        paragraph(f"Run next{case}: {trial['reason']}")
-        say(advice.next_step or trial["settings"] or f"# k={trial['k']}")
-    elif advice.next_step:
-        say(f"\nTo close the verdict:\n{advice.next_step}")
+        paragraph(sentence + CORRECTING)
 
 
 @click.command()
@@ -206,11 +214,13 @@ def recommend(as_json: bool, **arguments: Any) -> None:
         return
     if result.speculate:
         interval = f", range {ends}" if (ends := range_text(vars(result))) else ""
-        say(f"{result.policy}: expected speedup {result.speedup:.2f}x{interval} ({result.fidelity} rounds).")
+        figure = f"expected speedup {result.speedup:.2f}x{interval} ({result.fidelity} rounds)"
+        say(f"Speculate with {result.policy}: {figure}.\n{result.settings}\n")
         if result.speedup_with_prefill not in (None, result.speedup):
             say(f"With the time to read each prompt, it is {result.speedup_with_prefill:.2f}x.")
-    say(result.reason)
-    say(f"\n{result.next_step or result.settings}")
+        say(result.reason)
+    else:
+        say(f"{result.reason}\n{result.next_step or result.settings}")
     if result.near_ties:
         ties = (f"  {tie['speedup']:.2f}x  {tie['policy']}  {tie.get('drafter', '')}" for tie in result.near_ties)
         say("\nNear-ties:\n" + "\n".join(map(str.rstrip, ties)))
@@ -277,6 +287,7 @@ def tune(as_json: bool, **arguments: Any) -> None:
     if as_json:
         print_json(result.to_dict())
         return
+    say(f"{result.reason}\n{result.command if result.speculate else result.next_step or result.settings}\n")
     others = number_of(len(result.timed_on), "other")
     timing = f"Timed these on {others}, in {number_of(result.repeats, 'repeat')}"
     if not result.repeats:
@@ -285,7 +296,6 @@ def tune(as_json: bool, **arguments: Any) -> None:
     print_table(
         [row | {"kind": flags_label(row["kind"], row["settings"])} for row in result.to_dict()["timed"]], _TIMED
     )
-    say(f"\n{result.reason}\n\n{result.command if result.speculate else result.next_step or result.settings}\n")
-    say(f"That took {result.seconds / 60:.1f} minutes. {arguments['out']}/tune.json has each setting's flags.")
+    say(f"\nThat took {result.seconds / 60:.1f} minutes. {arguments['out']}/tune.json has each setting's flags.")
     if result.report:
         say(f"The report is {result.report}.")

@@ -1,4 +1,4 @@
-"""Lists every command by its job, and loads each on demand with a guard on the user's files."""
+"""Loads each command on demand, with a guard on the user's files."""
 
 import contextlib
 import sys
@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from simlab.cli.output import printing
+from simlab.overview import JOBS
 
 _OUTPUTS = ("out", "plot")  # These options name an output. One that may be a folder has DIR in its metavar.
 
@@ -47,29 +48,11 @@ def guard_files(command: click.Command) -> click.Command:
     return command
 
 
-# These are the headings of `simlab --help`. Under each are its commands, with the module here that defines them.
-JOBS = {
-    "Start from what you have": {"demo": "sweep", "advise": "advise", "tune": "advise", "estimate": "estimate"},
-    "Make a trace, which is a recording that any setting can be replayed on": {
-        "record": "traces", "import": "traces", "synth": "traces",
-    },
-    "Predict speedups from a trace": {
-        "replay": "replay", "sweep": "sweep", "recommend": "advise", "load": "load", "report": "sweep",
-    },
-    "Describe the hardware to predict for": {"hardware": "hardware", "profile": "hardware"},
-    "Check predictions by running the models": {"validate": "live", "generate": "live", "check-device": "live"},
-    "Study policies, the rules that decide when to stop drafting": {
-        "policies": "replay", "show": "replay", "tokens": "replay", "fit": "replay",
-    },
-    "Work with trace files": {"info": "traces", "select": "traces", "merge": "traces", "export": "traces"},
-}  # fmt: skip
-
-
 class Commands(UserDict[str, Any]):
     """The commands by name. Until one is asked for, only its module's name is held."""
 
     def __init__(self) -> None:
-        super().__init__({name: module for commands in JOBS.values() for name, module in commands.items()})
+        super().__init__({name: module for commands in JOBS.values() for name, (module, _) in commands.items()})
 
     def __getitem__(self, name: str) -> click.Command:
         if isinstance(self.data[name], str):

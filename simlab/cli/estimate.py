@@ -7,7 +7,7 @@ from click import option
 
 import simlab
 from simlab.cli import options as o
-from simlab.cli.output import paragraph, print_json, print_table, range_text, say
+from simlab.cli.output import VERDICTS, paragraph, print_json, print_table, range_text, ranged_text, say
 
 _SPEED = {"speedup": ("speedup (estimated)", ".2f"), "range": ("range", "")}
 _BY_LENGTH = {"k": ("k", "d"), "tokens_per_round": ("tokens a round", ".2f"), "round_ms": ("round ms", ".1f"), **_SPEED}
@@ -25,7 +25,6 @@ _BASES = {
     "pair": "follows from this pair's published tasks, and the range allows for yours",
     "other pairs": "is the median of similar pairs, and the range allows for that",
 }
-_VERDICTS = {"pays": "It pays across that range.", "open": "Whether it pays is open.", "loses": "It does not pay."}
 
 
 def _print_rows(rows: list[dict[Any, Any]], columns: dict[str, tuple[str, str]]) -> None:
@@ -52,25 +51,29 @@ def _memory(memory: dict[str, Any]) -> str:
 
 
 def _print_answer(facts: dict[str, Any], rows: list[dict[Any, Any]]) -> None:
-    if ranked := facts.get("by_drafter"):
-        _print_rows([row | {"memory": "does not fit" * (row["fits"] is False)} for row in ranked], _BY_DRAFTER)
-        say()
     target, drafter = (
         facts[model] + (f" at {facts[bits]:.3g} bits" if facts[bits] else "")
         for model, bits in (("target", "bits"), ("drafter", "draft_bits"))
     )
-    say(f"{target}, with {drafter}")
+    k, too_large = facts["k"], facts["memory"] and facts["memory"]["fits"] is False
+    verdict = "It does not fit in memory." if too_large else VERDICTS[facts["verdict"]]
+    say(f"{verdict} Best: k={k}, at {ranged_text(facts)}, by estimate, with {facts['drafter']}.")
+    if facts["settings"]:
+        say(facts["settings"])
+    say()
+    paragraph(("" if too_large else "The command below would narrow the range most. ") + facts["then"])
+    say(facts["next_step"])
+    if ranked := facts.get("by_drafter"):
+        say()
+        _print_rows([row | {"memory": "does not fit" * (row["fits"] is False)} for row in ranked], _BY_DRAFTER)
+    say(f"\n{target}, with {drafter}")
     machine = f"{facts['device']} under {facts['engine'] or 'any engine'}"
     say(f"on {machine}, at a batch size of {facts['batch_size']} and a context of {facts['context']:,} tokens\n")
-    k = facts["k"]
     _print_rows([row for row in rows if row["k"] <= max(k + 2, 8) or row["k"] % 4 == 0], _BY_LENGTH)
-    ends = f" ({text})" if (text := range_text(facts)) else ""
-    too_large = facts["memory"] and facts["memory"]["fits"] is False
-    verdict = "But it does not fit in memory." if too_large else _VERDICTS[facts["verdict"]]
-    say(f"\nBest: k={k}, at {facts['speedup']:.2f}x{ends}. {verdict}")
+    say()
     needed = facts["break_even_acceptance"]
     paragraph(
-        f"At that length {facts['acceptance']:.0%} of drafted tokens are accepted, which "
+        f"At k={k}, {facts['acceptance']:.0%} of drafted tokens are accepted, which "
         f"{_BASES[facts['acceptance_basis']]}. "
         + (f"It breaks even at {needed:.1%}." if needed <= 1 else "No acceptance would break even."),
         "  - ",
@@ -81,11 +84,6 @@ def _print_answer(facts: dict[str, Any], rows: list[dict[Any, Any]]) -> None:
         paragraph(f"Memory aside, its gain {', and '.join(endings)}.", "  - ")
     if facts["memory"]:
         paragraph(_memory(facts["memory"]), "  - ")
-    if facts["settings"]:
-        say(f"\n{facts['settings']}")
-    say()
-    paragraph(("" if too_large else "The command below would narrow the range most. ") + facts["then"])
-    say(facts["next_step"])
 
 
 @click.command()
@@ -130,15 +128,17 @@ def estimate(as_json: bool, plot: str | None, **arguments: Any) -> None:
       simlab estimate --target Qwen/Qwen3-32B --device h100-sxm --engine vllm
       simlab estimate --acceptance 0.7 --draft-ms 6 --target-ms 50
     """
-    table = simlab.estimate(**arguments)
-    facts, rows = table.attrs, table.to_dict("records")
+    from simlab.advice.estimate import estimated
+
+    answer = estimated(**arguments)  # This is `simlab.estimate` short of its DataFrame, which would double the wait.
+    facts, rows = answer.facts, answer.rows
     if plot:
-        simlab.plots.save(simlab.plots.estimate_figure(table), plot)
+        simlab.plots.save(simlab.plots.estimate_figure(answer.frame()), plot)
     if as_json:
         print_json({"fidelity": "estimated", **facts, "predictions": rows})
     elif "target" in facts:
         _print_answer(facts, rows)
     else:
+        best = f"Best in this model: k={facts['k']}, at {ranged_text(facts)}."
+        say(f"{VERDICTS[facts['verdict']]} {best if facts['best_k'] else 'In this model no length pays.'}\n")
         _print_rows(rows, _BY_LENGTH)
-        best = f"Best in this model: k={facts['k']}, at {facts['speedup']:.2f}x."
-        say("\n" + (best if facts["best_k"] else "In this model no length pays."))

@@ -11,6 +11,7 @@ from simlab.cli import options as o
 from simlab.cli.output import print_facts, print_json, print_table, say
 from simlab.core.notes import announce, collecting, notify
 
+_USUAL_WIDTH = 5  # A draft of four tokens is verified in a pass of this width.
 _MEASURING = ("drafter", "dtype", "device", "widths", "context", "long_context", "batch_sizes", "topks", "repeats")
 _ESTIMATING = ("draft_config", "device", "bandwidth_gbs", "tflops", "bits", "draft_bits", "tensor_parallel", "context")
 # Each way of making a profile is chosen by one argument, and takes these others.
@@ -43,14 +44,32 @@ class _HelpByMode(click.Command):
                 formatter.write_dl(records)
 
 
-def _describe(profile: Any) -> None:
+def _summary(profile: Any) -> str:
+    """Say what a plain token, a verify pass and a drafter's pass cost."""
+    text = f"A plain token takes {profile.target_ms:.4g} ms ({profile.basis})."
+    if profile.is_flat:
+        text += " No pass over several tokens is timed."
+    else:
+        verify_ms = float(profile.verify(_USUAL_WIDTH)) + (_USUAL_WIDTH - 1) * profile.verify_token_ms
+        text += f" A pass over {_USUAL_WIDTH} tokens takes {verify_ms / profile.target_ms:.2f} times as long."
+    if profile.draft_ms is None:
+        return f"{text} No drafter's pass is timed."
+    return f"{text} The drafter's pass takes {profile.draft_ms:.4g} ms."
+
+
+def _describe(profile: Any, name: str) -> None:
+    """Print a profile's main figures, how to use it, and then its keys: first the words, and then the times."""
+    from simlab.engines import shell
+
     def shown(value: Any) -> str:
         if isinstance(value, dict):
             texts = {key: f"({shown(item)})" if isinstance(item, dict) else shown(item) for key, item in value.items()}
             return ", ".join(f"{key}: {text}" for key, text in texts.items())
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
-    print_facts({key: shown(value) for key, value in profile.model_dump(exclude_defaults=True).items()})
+    say(f"{_summary(profile)}\n{shell.join(['--hardware', name])}\n")
+    fields = sorted(profile.model_dump(exclude_defaults=True).items(), key=lambda item: not isinstance(item[1], str))
+    print_facts({key: shown(value) for key, value in fields})
 
 
 def _draw_beside(profile: Any, path: str) -> bool:
@@ -187,8 +206,8 @@ def profile(out: str, plot: str | None, as_json: bool, **arguments: Any) -> None
     if as_json:
         print_json(made.model_dump(mode="json") | {"pricing": made.pricing, "out": out, "plot": plot, "notes": notes})
         return
-    _describe(made)
     say(f"Wrote {out} and {plot}." if plot else f"Wrote {out}.")
+    _describe(made, out)
 
 
 @click.command()
@@ -212,18 +231,18 @@ def hardware(name: str | None, as_json: bool) -> None:
     profiles = [simlab.load_profile(name)] if name else simlab.bundled_profiles()
     rows = [profile.model_dump(mode="json") | {"pricing": profile.pricing} for profile in profiles]
     if name:
-        print_json(rows[0]) if as_json else _describe(profiles[0])
+        print_json(rows[0]) if as_json else _describe(profiles[0], name)
         return
     devices = [{"name": key} | device._asdict() for key, device in catalogue.devices().items()]
     if as_json:
         print_json({"profiles": rows, "devices": devices, "models": catalogue.models()})
         return
+    say("Give a profile or a device as --hardware. `simlab hardware NAME` has the figures and the source of each.\n")
     times = {"target_ms": ("target ms", ".1f"), "draft_ms": ("draft ms", ".1f")}
     words = {key: (key, "") for key in ("pricing", "basis", "description")}
     print_table(rows, {"name": ("--hardware", ""), **times, **words})
     _print_names("maker", "--device", sorted((device["maker"], device["name"]) for device in devices))
     _print_names("owner", "models", [model.partition("/")[::2] for model in catalogue.models()])
-    say("\n`simlab hardware NAME` gives the figures and the source of a profile, a device or a model.")
 
 
 def _catalogue_entry(name: str) -> dict[str, Any] | None:

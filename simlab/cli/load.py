@@ -7,7 +7,7 @@ from click import option
 
 import simlab
 from simlab.cli import options as o
-from simlab.cli.output import print_facts, print_json, print_table, range_text, say
+from simlab.cli.output import print_facts, print_json, print_table, range_text, ranged_text, say
 
 _ROWS = {
     "throughput_tok_s": ("tokens/s", ",.1f"),
@@ -38,25 +38,30 @@ def _marks(row: dict[str, Any]) -> str:
     return ", ".join(marks)
 
 
-def _print_one(row: dict[str, Any]) -> None:
-    def ranged(name: str, pattern: str, unit: str = "") -> str:
-        value, low, high = (format(row[name + end], pattern) for end in ("", "_low", "_high"))
-        return "-" if value == "nan" else f"{value}{unit}" + (f" ({low} to {high})" if low not in (high, "nan") else "")
-
+def _verdict(row: dict[str, Any]) -> str:
+    """Say whether a setting pays at its load, with the figure and the range that show it."""
     load = f"{row['concurrency']} in flight" if row["concurrency"] else "all at once"
     load = f"{row['rate']:.3g} requests a second" if row["rate"] else load
+    is_sure = not row["speedup_low"] <= 1 < row["speedup_high"]  # One run has no range.
+    verdict = ("pays" if row["speedup"] > 1 else "does not pay") if is_sure else "may or may not pay"
     of = "throughput" if row["concurrency"] else "mean latency"
-    facts = {"policy": f"{row['policy']} on {row['hardware']}", "load": f"{load}, at most {row['max_batch']} running"}
+    plain = "plain decoding, which is overloaded" if row["baseline_overloaded"] else "plain decoding"
+    overloaded = " The server cannot keep up with that." if row["overloaded"] else ""
+    return f"{row['policy']} {verdict} with {load}: {ranged_text(row)} in {of}, over {plain}.{overloaded}"
+
+
+def _print_one(row: dict[str, Any]) -> None:
+    say(f"{_verdict(row)}\n")
+    facts = {"server": f"{row['hardware']}, with at most {row['max_batch']} running"}
     if not row["concurrency"]:
         facts["capacity"] = f"{row['capacity_req_s']:.3g} requests a second" + (
             ": OVERLOADED" if row["overloaded"] else ""
         )
-    plain = "plain decoding, which is overloaded" if row["baseline_overloaded"] else "plain decoding"
-    facts["speedup"] = f"{ranged('speedup', '.2f', 'x')} in {of}, over {plain}"
-    facts["throughput"] = ranged("throughput_tok_s", ",.1f", " tokens/s")
+    facts["throughput"] = ranged_text(row, "throughput_tok_s", ",.1f", " tokens/s")
     for name, label in _TIMES.items():
         pattern = ",.2f" if row[f"mean_{name}_ms"] < 100 else ",.0f"
-        facts[label] = ", ".join(f"{which} {ranged(f'{which}_{name}_ms', pattern, ' ms')}" for which in ("mean", "p99"))
+        figures = (f"{which} {ranged_text(row, f'{which}_{name}_ms', pattern, ' ms')}" for which in ("mean", "p99"))
+        facts[label] = ", ".join(figures)
     facts["steps"] = f"{row['mean_batch_size']:.1f} requests in each, {row['tokens_per_round']:.2f} tokens a round"
     if row["cache_tokens"]:
         facts["cache"] = f"{row['cache_tokens']:,} tokens, {row['preemptions_per_request']:.2f} evictions a request"
@@ -71,6 +76,10 @@ def _print_one(row: dict[str, Any]) -> None:
 
 
 def _print_highest_rates(rows: list[dict[str, Any]], within: dict[str, float]) -> None:
+    best = max(rows, key=lambda row: row["highest_rate"])
+    rate = ranged_text(best, "highest_rate", ".3g", " requests a second")
+    found = f"{best['policy']} serves most within the target: {rate}."
+    say(f"{found if best['highest_rate'] else 'No setting meets the target at any rate.'}\n")
     columns = {"policy": ("policy", ""), "highest_rate": ("highest rate", ".3g"), "range": ("range", "")}
     columns["capacity_req_s"] = "capacity", ".3g"
     columns |= {"throughput_tok_s": _ROWS["throughput_tok_s"]} | {name: (name, ",.1f") for name in within}
@@ -83,19 +92,23 @@ def _print_highest_rates(rows: list[dict[str, Any]], within: dict[str, float]) -
 def _print_sweep(rows: list[dict[str, Any]], ends: list[dict[str, Any]]) -> None:
     column, unit = ("concurrency", "in flight") if rows[0]["concurrency"] else ("rate", "requests a second")
     ordered = sorted(rows, key=lambda row: row[column] or 0)
-    columns = {column: (column, ",.4g"), "policy": ("policy", ""), **_ROWS}
-    print_table((row | {"marks": _marks(row), "range": range_text(row)} for row in ordered), columns)
-    if len({row[column] for row in rows}) > 1:
-        say()
+    if len({row[column] for row in rows}) == 1:
+        speculating = [row for row in rows if row["policy"] in {end["policy"] for end in ends}]
+        say(_verdict(max(speculating or rows, key=lambda row: row["speedup"])))
+    else:
         for end in ends:
             last, stop, crossing = (f"{end[key]:,.4g}" for key in ("pays_up_to", "stops_paying_at", "crossing"))
+            heaviest = next(row for row in ordered[::-1] if row["policy"] == end["policy"])
             if "nan" not in (last, stop):
                 say(f"{end['policy']} stops paying between {last} and {stop} {unit}, at about {float(crossing):.3g}.")
+            elif last == "nan":
+                say(f"{end['policy']} pays at none of these loads.")
             else:
-                low = next(row["speedup_low"] for row in ordered[::-1] if row["policy"] == end["policy"])
-                verdict = f"{'still pays' if low > 1 else 'may still pay'} at {last} {unit}"
-                verdict = "pays at none of these loads" if last == "nan" else verdict
-                say(f"{end['policy']} {verdict}.")
+                verdict = "still pays" if heaviest["speedup_low"] > 1 else "may still pay"
+                say(f"{end['policy']} {verdict} at {last} {unit}: {ranged_text(heaviest)}.")
+    say()
+    columns = {column: (column, ",.4g"), "policy": ("policy", ""), **_ROWS}
+    print_table((row | {"marks": _marks(row), "range": range_text(row)} for row in ordered), columns)
 
 
 @click.command()

@@ -1,4 +1,7 @@
-"""Prints results. Users' text is never read as markup, and cannot send control codes to the terminal."""
+"""Prints results: first the answer and what to paste, then the tables, and last the notes, on stderr.
+
+Users' text is never read as markup, and cannot send control codes to the terminal.
+"""
 
 import contextlib
 import json
@@ -12,10 +15,12 @@ from typing import Any
 import click
 
 from simlab.core.errors import SimlabError
+from simlab.core.notes import Note, briefly
 
 Columns = Mapping[str, tuple[str, str]]  # Each column's key maps to its heading and its format.
 
 PREDICTED_AND_MEASURED = {"predicted_speedup": ("predicted", ".2f"), "measured_speedup": ("measured", ".2f")}
+VERDICTS = {"pays": "Speculate.", "open": "The verdict is open.", "loses": "Do not speculate."}
 
 _STYLES: dict[str, dict[str, Any]] = {
     "accepted": {"fg": "green"},
@@ -68,6 +73,13 @@ def paragraph(text: str, indent: str = "") -> None:
     say(textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=" " * len(indent), break_on_hyphens=False))
 
 
+def print_notes(notes: list[Note]) -> None:
+    if sys.stderr.isatty():
+        click.echo(err=True)
+    for text in briefly(notes):
+        click.echo(f"Note: {printable(text)}", err=True)
+
+
 def print_json(value: Any) -> None:
     def finite(item: Any) -> Any:
         if isinstance(item, dict):
@@ -98,7 +110,7 @@ def print_table(rows: Iterable[Mapping[str, Any]], columns: Columns) -> None:
     console = console if console.is_terminal else Console(width=200)
     with console.capture() as drawn:
         console.print(table)
-    _echo(drawn.get().removesuffix("\n"))
+    _echo("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
 def print_facts(facts: Mapping[str, Any]) -> None:
@@ -123,7 +135,13 @@ def range_text(row: Mapping[str, Any], name: str = "speedup", pattern: str = ".2
     """Return the ends of a figure's range, or nothing if they are equal as printed."""
     low, high = (row.get(f"{name}_{end}") for end in ("low", "high"))
     ends = ("", "") if low is None or high is None else (format(low, pattern), format(high, pattern))
-    return "" if ends[0] == ends[1] else " to ".join(ends)
+    return "" if ends[0] == ends[1] or "nan" in ends else " to ".join(ends)
+
+
+def ranged_text(row: Mapping[str, Any], name: str = "speedup", pattern: str = ".2f", unit: str = "x") -> str:
+    """Return a figure, followed by its range if it has one."""
+    ends = range_text(row, name, pattern)
+    return "-" if math.isnan(row[name]) else f"{row[name]:{pattern}}{unit}" + (f" ({ends})" if ends else "")
 
 
 def speedup_text(row: Mapping[str, Any], at: str = "") -> str:

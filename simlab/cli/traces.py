@@ -14,8 +14,7 @@ from simlab.core.notes import collecting
 _out = o.out("TRACE", "The trace to write: Parquet, or JSON Lines if its name ends in .jsonl.")
 
 
-def _announce(path: object, trace: Any) -> None:
-    facts = simlab.trace_info(trace)
+def _in_brief(facts: dict[str, Any]) -> str:
     words = [number_of(facts[f"{noun}s"], noun) for noun in ("request", "token", "round") if f"{noun}s" in facts]
     patterns = {
         "agreement": "the drafter is right at {:.1%} of them",
@@ -25,7 +24,11 @@ def _announce(path: object, trace: Any) -> None:
         "measured_speedup": "measured speedup {:.3f}",
     }
     words += [pattern.format(facts[key]) for key, pattern in patterns.items() if key in facts]
-    say(f"Wrote {path} ({'synthetic' if trace.header.synthetic else facts['kind']}): {', '.join(words)}.")
+    return f"({'synthetic' if facts.get('synthetic') else facts['kind']}): {', '.join(words)}."
+
+
+def _announce(path: object, trace: Any) -> None:
+    say(f"Wrote {path} {_in_brief(simlab.trace_info(trace))}")
 
 
 @click.command()
@@ -176,8 +179,10 @@ def info(trace: str | None, as_json: bool) -> None:
     facts = simlab.trace_info(trace) if trace else {"bundled traces": list(bundled.traces())}
     if as_json:
         print_json(facts)
-    else:
-        print_facts({name: shown(value) for name, value in facts.items()})
+        return
+    if trace:
+        say(f"{trace} is a sound trace {_in_brief(facts)}\n")
+    print_facts({name: shown(value) for name, value in facts.items()})
 
 
 @click.command()

@@ -10,6 +10,7 @@ from simlab.core.notes import notify
 
 Columns = str | Iterable[str] | Mapping[str, str]  # These are texts ROLE=HEADING, or each role's heading.
 IGNORE = "ignore"
+CORRECTING = " --column ROLE=HEADING corrects that."
 
 
 class ColumnReading(NamedTuple):
@@ -75,4 +76,4 @@ def notify_readings(readings: Iterable[ColumnReading]) -> None:
     readings = list(readings)
     if any(heading_key(reading.heading) != heading_key(reading.role) for reading in readings):
         for sentence in describe(readings):
-            notify("columns", f"{sentence} --column ROLE=HEADING corrects that.", severity="info")
+            notify("columns", sentence + CORRECTING, severity="info")

@@ -3,6 +3,8 @@
 A function that works out a result returns its notes with it. A note that belongs to no result, such as one on how a
 file was read, goes to `notify`. Either way it reaches the user through the public call that is under way, which warns
 of each note once. Code tells notes apart by their fields, and never by their wording.
+
+The command line holds the notes back until it has printed its answer. Only a long job shows them sooner.
 """
 
 import contextlib
@@ -10,7 +12,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 # "info" says how simlab ran, "caveat" bears on the figures, and "void" means that the figures are those of no real pair
 # of models on a real machine.
@@ -72,6 +74,17 @@ def as_notes(texts: Iterable[str], code: str, subject: object) -> list[Note]:
     return [text if isinstance(text, Note) else Note(code, text, subject) for text in texts]
 
 
+def briefly(notes: Iterable[Note]) -> list[str]:
+    """Return the notes' texts, the gravest first. Notes that differ only in their subjects share one text."""
+    alike: dict[tuple[str, str], list[Note]] = {}
+    for note in sorted(notes, key=lambda note: -get_args(Severity).index(note.severity)):
+        alike.setdefault((note.code, note.replace(note.subject, "\0", 1) if note.subject else note), []).append(note)
+    return [
+        f"{first} The same holds for {', '.join(note.subject for note in others)}." if others else first
+        for first, *others in alike.values()
+    ]
+
+
 _listener: ContextVar[Callable[[Note], None] | None] = ContextVar("listener", default=None)
 
 
@@ -113,13 +126,58 @@ def collecting() -> Iterator[list[Note]]:
         yield notes
 
 
+class _Held(list[Note]):
+    """The notes that wait to be shown."""
+
+    def __init__(self, show: Callable[[list[Note]], None]) -> None:
+        self.show, self.long_jobs = show, 0
+
+    def add(self, note: Note) -> None:
+        self.append(note)
+        if self.long_jobs:
+            self.release()
+
+    def release(self) -> None:
+        notes, self[:] = list(self), []
+        if notes:
+            self.show(notes)
+
+
+_held: ContextVar[_Held | None] = ContextVar("held", default=None)
+
+
+@contextlib.contextmanager
+def holding(show: Callable[[list[Note]], None]) -> Iterator[None]:
+    """Hand the block's notes to `show` as it ends, even if it fails, apart from those that a `long_job` has shown."""
+    token = _held.set(held := _Held(show))
+    try:
+        with listening(held.add):
+            yield
+    finally:
+        _held.reset(token)
+        held.release()
+
+
+@contextlib.contextmanager
+def long_job() -> Iterator[None]:
+    """Show the notes so far, and the block's own as they arise, while the user can still stop the work."""
+    if (held := _held.get()) is None:
+        held = _Held(lambda notes: None)  # Nothing is held back, as a program's warnings come at once.
+    held.release()
+    held.long_jobs += 1
+    try:
+        yield
+    finally:
+        held.long_jobs -= 1
+
+
 def warning_once() -> contextlib.AbstractContextManager[None]:
     """Warn of each distinct note in the block, unless an outer block is listening already."""
     return contextlib.nullcontext() if _listener.get() else listening(_warn)
 
 
 def notify(code: str, text: str, subject: object = "", severity: Severity = "caveat") -> None:
-    """Pass a note to the public call that is under way. It is shown at once, since a long job may still be stopped."""
+    """Pass a note to the public call that is under way."""
     announce([Note(code, text, subject, severity)])
 
 

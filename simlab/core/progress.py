@@ -4,6 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from simlab.core.notes import long_job
+
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: int, show: bool) -> Iterator[Callable[[int], None]]:
@@ -16,7 +18,8 @@ def progress_bar(label: str, total: int, show: bool) -> Iterator[Callable[[int],
 
     console = Console(stderr=True)
     columns = (TextColumn(label, markup=False), *Progress.get_default_columns()[1:])
-    with Progress(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
+    bar = Progress(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False)
+    with long_job(), bar:
         task, done = bar.add_task("", total=total), 0
 
         def advance(amount: int) -> None:

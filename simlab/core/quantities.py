@@ -42,9 +42,9 @@ _TIME = f"(?P<time>{'|'.join(pattern for _, pattern in _MILLISECONDS.values())})
 _PER = r"(?: ?[/\\] ?| per | an? )"
 _TOKEN = r"(?:(?:output|generated) )?(?:tok(?:en)?s?|tks?)"
 ROUND = r"(?:round|step|draft|forward|pass|cycle|iter(?:ation)?|verify)s?"
-# The first pattern that a text holds gives its unit.
+# The first pattern that a text holds gives its unit. Most commands read no unit, so none is compiled beforehand.
 _UNITS = [
-    (re.compile(rf"(?<![^\W\d])(?:{pattern})(?!\w)"), kind)
+    (rf"(?<![^\W\d])(?:{pattern})(?!\w)", kind)
     for pattern, kind in [
         (rf"{_TIME}{_PER}(?:{_TOKEN}|t)", "token_time"),
         (r"(?P<time>ms) tok(?:en)?(?! ?/| per\b| s\b)", "token_time"),
@@ -69,7 +69,7 @@ _NAMES = {"token_time": "{} a token", "round_time": "{} a round", "speed": "toke
 def find_unit(text: str) -> tuple[Unit, int, int] | None:
     """Return the unit that a text in lower case names, with its start and its end there."""
     for pattern, kind in _UNITS:
-        if not (match := pattern.search(text)):
+        if not (match := re.search(pattern, text)):
             continue
         if kind in ("share", "ratio"):
             return Unit(kind, *((0.01, "%") if kind == "share" else (1, "x"))), *match.span()

@@ -13,7 +13,6 @@ from simlab.core.errors import SimlabError
 from simlab.core.files import PathLike, guarded, several, write_text
 from simlab.core.limits import MAX_PROMPT_TOKENS, MAX_REQUEST_TOKENS
 from simlab.engines.counters import Scrape, by_start, scrapes
-from simlab.engines.remote.client import Client, is_url
 
 Pages = PathLike | Iterable[PathLike]
 
@@ -140,6 +139,8 @@ def observe(pages: Pages) -> Observed:
 
     `pages` is the server's address, or one or two files. The time between two files is that between their writing.
     """
+    from simlab.engines.remote.client import Client, is_url  # Only this needs urllib3, which is slow to import.
+
     given = several(pages)
     if not is_url(given[0]):
         start, names = _pages_of(given)

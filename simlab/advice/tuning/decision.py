@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from simlab.advice.curve import rows_of
 from simlab.advice.verdicts import Answer, on_timings
 from simlab.core.notes import Note
 from simlab.simulation.choice import NEVER, Candidate, Verdict, choose
@@ -31,8 +32,8 @@ class Tuning(Answer):
     expected_speedup: float  # This combines the two, over all the recorded prompts.
     reason: str
     command: str = ""
-    timed: pd.DataFrame = field(default_factory=pd.DataFrame)
-    replayed: pd.DataFrame = field(default_factory=pd.DataFrame)
+    timed: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
+    replayed: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     chosen_on: list[str] = field(default_factory=list)  # This and `timed_on` hold the prompts' ids.
     timed_on: list[str] = field(default_factory=list)
     repeats: int = 0
@@ -44,8 +45,9 @@ class Tuning(Answer):
     speedup_with_prefill: float = 1.0  # The choice rests on this, which is `expected_speedup` over whole requests.
 
     def to_dict(self) -> dict[str, Any]:
-        shortened = replace(self, replayed=pd.DataFrame())
-        return Answer.to_dict(shortened) | {"replayed": len(self.replayed), "report": self.report and str(self.report)}
+        timed = rows_of({str(name): values.to_numpy() for name, values in self.timed.items()})
+        report = self.report and str(self.report)
+        return super().to_dict() | {"timed": timed, "replayed": len(self.replayed), "report": report}
 
 
 def with_expected(timed: pd.DataFrame, timed_share: float) -> pd.DataFrame:

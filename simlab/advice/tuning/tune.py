@@ -21,7 +21,7 @@ from simlab.core import bundled
 from simlab.core.errors import SimlabError, number_of, public
 from simlab.core.files import OutputFolder, PathLike, guarded, several, write_text
 from simlab.core.limits import MAX_REQUEST_TOKENS, check_range
-from simlab.core.notes import Note, announce
+from simlab.core.notes import Note, announce, long_job
 from simlab.core.prompts import Prompt, Prompts, read_prompts
 from simlab.core.tokens import TemplateArguments
 from simlab.engines.llamacpp.build import ServerFlags
@@ -169,7 +169,8 @@ def tune(
     with setup.journal(folder.path / "tune.partial") as journal:
         stages = Stages(setup, journal, folder, began_s, minutes, progress)
         try:
-            tuning = _tuned(stages, mixed, repeats, progress)
+            with long_job():
+                tuning = _tuned(stages, mixed, repeats, progress)
         except OutOfTime:
             raise SimlabError(
                 f"{minutes:g} minutes were not enough to get an answer. The finished work is kept in {out}: run the "

@@ -17,7 +17,7 @@ from typing import Any
 from simlab.core.errors import SimlabError
 from simlab.core.files.guard import PathLike, current_operation, guarded, note_input, plain_name
 from simlab.core.files.output import cause, scratch_folder, writing_scratch
-from simlab.core.files.unpacking import check_compressed
+from simlab.core.files.unpacking import open_compressed
 from simlab.core.limits import MAX_DOCUMENT_BYTES, MAX_LINE_CHARS, MAX_TOML_DEPTH
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -57,13 +57,9 @@ def _rereadable(path: Path) -> Path:
 
 
 def _chunks(path: PathLike, unpack: bool = True) -> Iterator[bytes]:
-    import pyarrow as pa
-
     with reading(path):
         file = _rereadable(Path(path))
-        if unpack and plain_name(file) != file:
-            check_compressed(file, path)
-        with pa.input_stream(file, compression="detect" if unpack else None) as stream:  # It detects by the suffix.
+        with open_compressed(file, path) if unpack and plain_name(file) != file else file.open("rb") as stream:
             yield from iter(lambda: stream.read(_CHUNK_BYTES), b"")
 
 

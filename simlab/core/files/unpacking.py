@@ -35,11 +35,17 @@ def _unpacks_within(file: Path, changed_ns: int, most_bytes: int) -> bool:
     return most_bytes >= 0
 
 
-def check_compressed(file: Path, label: PathLike) -> None:
-    """Refuse a file that unpacks to too much. Unpacking it first is far quicker than meeting the limit line by line."""
+def open_compressed(file: Path, label: PathLike) -> Any:
+    """Open a file that its suffix shows to be packed, unless it unpacks to too much.
+
+    Unpacking it first is far quicker than meeting the limit line by line.
+    """
+    import pyarrow as pa
+
     file_stat = file.stat()
     if not _unpacks_within(file, file_stat.st_mtime_ns, most_unpacked_bytes(file_stat.st_size)):
         raise _too_large(label, MAX_UNPACKED_TEXT_BYTES, "unpack it first")
+    return pa.input_stream(file)
 
 
 def check_archive(file: Any, label: PathLike) -> None:

@@ -183,7 +183,7 @@ class _Confidences:
         self.spine, self.firsts = spine[kept], firsts[kept]
         self.tails = np.array(tails) if tails else np.append(spine[~np.isnan(spine)], 0.0)
 
-    def fill(self, right: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def fill(self, right: np.ndarray, random: "np.random.Generator") -> tuple[np.ndarray, np.ndarray]:
         """Return the values of the spine and then of the branches, and where each position's branch begins in them."""
         spine, unseen = self.spine.copy(), np.isnan(self.spine)
         for outcome in (True, False):

@@ -6,6 +6,7 @@ import numpy as np
 
 from simlab.core.metrics import measures
 from simlab.simulation.serving.server import Server
+from simlab.simulation.student import student_t
 
 TIMES = tuple(f"{which}_{name}_ms" for name in ("ttft", "tpot", "latency") for which in ("mean", "p50", "p99"))
 _WITH_INTERVALS = ("throughput_tok_s", "throughput_req_s", *TIMES)
@@ -51,9 +52,7 @@ def measured(server: Server) -> ServerRun:
 
 def half_range_95(values: np.ndarray) -> float:
     """Return half the width of the range that holds 95% of such values, by Student's t. One value gives NaN."""
-    from scipy.special import stdtrit
-
-    return float(stdtrit(len(values) - 1, 0.975) * values.std(ddof=1)) if len(values) > 1 else np.nan
+    return float(student_t(len(values) - 1, 0.05) * values.std(ddof=1)) if len(values) > 1 else np.nan
 
 
 def _margin(values: np.ndarray) -> float:

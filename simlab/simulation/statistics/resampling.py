@@ -1,12 +1,15 @@
 """Paired bootstrap intervals over prompts, and tuning that never scores a prompt that it was tuned on."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
-import pandas as pd
 
 from simlab.simulation.choice import Candidate, choose
+from simlab.simulation.student import student_t
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 RESAMPLES = 1000
 FOLDS = 5
@@ -25,12 +28,10 @@ def interval(resampled: np.ndarray, units: int, comparisons: int = 1) -> np.ndar
     The interval is Student's t on the log scale, with the bootstrap's standard error. With several `comparisons` it
     holds for all of them at once (Bonferroni). One prompt gives no interval.
     """
-    from scipy.special import stdtrit
-
     value, factor = resampled[0], np.nan
     if units > 1:
         error = np.log(resampled[1:]).std(0) * np.sqrt(units / (units - 1))
-        factor = np.exp(error * stdtrit(units - 1, 1 - 0.025 / comparisons))
+        factor = np.exp(error * student_t(units - 1, 0.05 / comparisons))
     return np.array([value, value / factor, value * factor])
 
 
@@ -43,7 +44,9 @@ class Resampler:
 
     def __init__(self, requests: int, seed: int, resamples: int = RESAMPLES, prompts: np.ndarray | None = None) -> None:
         random = np.random.default_rng(seed)
-        prompt_of = np.arange(requests) if prompts is None else pd.factorize(prompts)[0]
+        numbers: dict[object, int] = {}
+        keys = range(requests) if prompts is None else prompts.tolist()
+        prompt_of = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
         self.prompts = int(prompt_of.max()) + 1
         self.units = min(self.prompts, _MOST_UNITS)
         self._unit_of = random.permutation(self.prompts)[prompt_of] % self.units
@@ -125,8 +128,10 @@ def best_and_ties(entrants: Mapping[_Name, HeldOut]) -> tuple[_Name, list[_Name]
     return choice.best.key, [tie.key for tie in choice.ties]
 
 
-def pairs_of(families: Mapping[str, HeldOut], comparisons: int) -> pd.DataFrame:
+def pairs_of(families: Mapping[str, HeldOut], comparisons: int) -> "pd.DataFrame":
     """Return a row for each ordered pair of policy families."""
+    import pandas as pd
+
     rows = [
         (name, other, *first.over(second), first.beats(second, comparisons))
         for name, first in families.items()
