@@ -26,8 +26,8 @@ TRACE, MILLION = "smollm2-1.7b-135m", 10**6
 LOG = ROOT / "tests" / "data" / "logs" / "vllm-0.35.log"
 
 
-def grid(folder: Path) -> list:
-    return ["sweep", repeated(folder / "1m.parquet", MILLION, 20).path, "--policy", WIDE_GRID, "--hardware", HARDWARE]
+def million(folder: Path) -> list:
+    return [repeated(folder / "1m.parquet", MILLION, 20).path, "--hardware", HARDWARE]
 
 
 # Each job makes its input in a folder, and gives its arguments and the name of its output, if it has one.
@@ -38,10 +38,11 @@ JOBS = {
     "recommend": lambda folder: (["recommend", TRACE, "--hardware", HARDWARE, "--engine", "llamacpp"], None),
     "recommend-vllm": lambda folder: (["recommend", TRACE, "--hardware", HARDWARE, "--engine", "vllm"], None),
     "replay": lambda folder: (["replay", TRACE, "--policy", "confidence", "--hardware", HARDWARE], None),
-    "grid": lambda folder: (grid(folder), "rows.csv"),
+    "grid": lambda folder: (["sweep", *million(folder), "--policy", WIDE_GRID], "rows.csv"),
     "import-tokens": lambda folder: (["import", MAKERS["tokens"](folder, MILLION)], "trace.parquet"),
     "import-rounds": lambda folder: (["import", MAKERS["csv"](folder, MILLION)], "trace.parquet"),
     "report": lambda folder: (["report", TRACE, "--hardware", HARDWARE], "report"),
+    "report-million": lambda folder: (["report", *million(folder)], "report"),
     "first-demo": lambda folder: (["demo"], "demo"),
 }
 

@@ -212,18 +212,24 @@ def size(folder: Path, depth: int, millions: list[int]) -> None:
             flush=True,
         )
         if count <= 10:
-            took_s, peak_mb = simlab_process("report", trace.path, "--hardware", HARDWARE, "--out", folder / "report")
-            print(
-                f"     report {took_s:.1f} s, {peak_mb:.0f} MB, page {(folder / 'report' / 'index.html').stat().st_size / 2**20:.1f} MB"
-            )
             trace.export(folder / "trace.jsonl")
             took_s, peak_mb = simlab_process("import", folder / "trace.jsonl", "--out", folder / "again.parquet")
             print(f"     import from the open form {took_s:.1f} s, {peak_mb:.0f} MB")
 
 
+def report(folder: Path, depth: int, millions: list[int]) -> None:
+    """The peak is that of the largest process. The one that draws the figures takes about 150 MB more."""
+    options = ["--hardware", HARDWARE, "--out", folder / "report"]
+    simlab_process("report", TRACE, *options)  # it compiles
+    for count in millions:
+        took_s, peak_mb = simlab_process("report", repeated(folder / "t.parquet", count * 10**6, depth).path, *options)
+        page_mb = (folder / "report" / "index.html").stat().st_size / 2**20
+        print(f"{count:4} M tokens: report {took_s:.1f} s, {peak_mb:.0f} MB, page {page_mb:.1f} MB", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "policies", "lengths", "size"])
+    parser.add_argument("what", choices=["speed", "policies", "lengths", "size", "report"])
     parser.add_argument("--depth", type=int, default=20)
     parser.add_argument("--millions", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--outputs", type=int, nargs="+", default=[2000, 8000, 32000])
@@ -234,5 +240,6 @@ if __name__ == "__main__":
             "policies": policies,
             "lengths": partial(lengths, outputs=args.outputs),
             "size": partial(size, millions=args.millions),
+            "report": partial(report, millions=args.millions),
         }
         jobs[args.what](Path(scratch), args.depth)

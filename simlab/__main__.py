@@ -12,6 +12,8 @@ def _run() -> None:
     if sys.argv[1:] in (["--help"], ["-h"]):
         print(overview(), flush=True)
         return
+    if sys.argv[1:2] in (["report"], ["demo"]):  # Its matrices are small, and BLAS's threads would spin on busy cores.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from simlab.cli import cli
 
     cli(prog_name="simlab")

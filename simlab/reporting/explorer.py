@@ -1,8 +1,9 @@
 """The data of the page's what-if explorer: which profiles, groups, batch sizes and settings it offers.
 
-It offers the 12 largest groups, and up to four timed batch sizes beside 1 and the report's. It leaves out the policies
-that read costs, as their rounds change with those. For a group or another batch size it may try only some settings,
-which include every fixed length and each policy's best.
+It offers the 12 largest groups, and up to four timed batch sizes beside 1 and the report's. Of the bundled profiles it
+offers those of the trace's target, as another model's times predict nothing; a full report offers them all. It leaves
+out the policies that read costs, as their rounds change with those. For a group or another batch size it may try only
+some settings, which include every fixed length and each policy's best.
 """
 
 import base64
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from simlab.hardware.profile import Profile, bundled_profiles
+from simlab.hardware.profile import Profile, bundled_profiles, same_model
 from simlab.policies import Setting
 from simlab.policies.fitting import folds_of
 from simlab.policies.specs import parse_grid
@@ -61,7 +62,7 @@ def _thinned(rows: np.ndarray, most: int, always: np.ndarray, likely: np.ndarray
 class _Explorer:
     """Gathers the views of cases that differ only in their profiles. A row is a place in `settings`."""
 
-    def __init__(self, cases: list[Case]) -> None:
+    def __init__(self, cases: list[Case], full: bool) -> None:
         self.comparison, self.given = cases[0].comparison, cases[0].given
         self.options = self.comparison.options
         self.job = Job(self.given.header, self.options)
@@ -70,6 +71,7 @@ class _Explorer:
             profile
             for profile in bundled_profiles()
             if profile not in self.reported
+            and (full or (self.given.header.target and same_model(self.given.header.target, profile.target)))
             and (profile.draft_ms or not self.job.drafter.cost.passes)
             and (profile.verify_context_ms or not self.options.context)
         ]
@@ -181,7 +183,7 @@ def _as_reported(case: Case, notes: dict[str, int]) -> dict[str, Any]:
 
 
 def explorer_data(
-    cases: list[Case], policies: list[Any], first_number: int, budget_bytes: int
+    cases: list[Case], policies: list[Any], first_number: int, budget_bytes: int, full: bool = False
 ) -> dict[str, Any] | None:
     """Return the explorer's data for the cases of one trace, whose `policies` are as the user gave them.
 
@@ -190,7 +192,7 @@ def explorer_data(
     options, given = cases[0].comparison.options, cases[0].given
     if Job(given.header, options).schedule.overlaps:
         return None
-    explorer, groups = _Explorer(cases), cases[0].summaries.groups
+    explorer, groups = _Explorer(cases, full), cases[0].summaries.groups
     sizes, report_size, every = explorer.batch_sizes(), options.batch_size, np.arange(len(explorer.settings))
     others, winning = (
         [size for size in sizes if size != report_size],

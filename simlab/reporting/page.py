@@ -56,7 +56,8 @@ def sections_of(experiment: Experiment, cases: list[Case]) -> list[Section]:
     for number, entry in enumerate(experiment.traces, 1):
         members = [case for case in cases if case.entry is entry]
         given = experiment.settings_of(entry).get("policies", [])
-        explorer = explorer_data(members, given, len(sections) + 1, _EXPLORER_BYTES // len(experiment.traces))
+        budget_bytes = _EXPLORER_BYTES // len(experiment.traces)
+        explorer = explorer_data(members, given, len(sections) + 1, budget_bytes, experiment.full)
         explorer = explorer and explorer | {"runs_code": experiment.runs_code}
         for place, case in enumerate(members):
             viewer = viewer_data(case.comparison, job_of(case.comparison), _VIEWER_BYTES // len(cases))

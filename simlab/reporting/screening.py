@@ -1,8 +1,8 @@
 """Spares a long trace the usual settings that a sample of it shows to be slow.
 
 The usual grids have some 1,900 settings, and most are far from their policy's best. So they first run on a sample of
-the requests. A setting goes on to the whole trace unless another of its policy beats it there beyond noise, under
-every profile. No figure of a report comes from the sample: it decides only what is replayed.
+the requests. Each policy's best setting there goes on to the whole trace, and so does any whose 95% interval
+lets it be 0.2% faster than that under some profile. No figure of a report comes from the sample: it decides only what is replayed.
 
 Requests are drawn in proportion to their tokens, so a few long ones that take most of the time are not missed. Fixed
 lengths, trees, settings that the user gave and policies that learn from request to request always go on.
@@ -18,7 +18,7 @@ from simlab.simulation.statistics.entrants import Entrants
 from simlab.simulation.statistics.resampling import Resampler, interval
 from simlab.simulation.sweeps.folds import in_folds
 from simlab.simulation.sweeps.job import Job
-from simlab.simulation.sweeps.results import table_of
+from simlab.simulation.sweeps.results import parameter_column, table_of
 from simlab.simulation.sweeps.running import score_trace
 from simlab.simulation.sweeps.workers import workers
 from simlab.traces import Trace
@@ -27,8 +27,8 @@ from simlab.traces.trace import all_prompt_keys
 _SAMPLE_TOKENS = 32_000
 _FEWEST_DRAWS = 100  # With this many, a kind of request that holds 5% of the tokens is missed once in 170 times.
 _LARGEST_SHARE = 0.2  # A sample with more of the trace's tokens than this would save too little.
-_SURENESS = 10  # A setting is dropped on an interval that would hold for this many comparisons at once.
-_OTHER_COSTS = np.array([1 / 8, 1 / 2, 2, 8])  # The explorer needs what would win if costs were so many times theirs.
+_TOLERANCE = 0.002  # A setting that can be no more than this share faster than the sample's best is not worth trying.
+_OTHER_COSTS = np.array([1 / 4, 1, 4])  # The explorer needs what would win if costs were so many times theirs.
 
 
 def contenders(rows: pd.DataFrame, scales: np.ndarray) -> pd.Index:
@@ -74,14 +74,15 @@ def screened(trace: Trace, entered: Entrants, profiles: list[Profile], options: 
         table_of(scores, trace.name),
         Resampler(len(sample), options.seed, prompts=all_prompt_keys(sample)),
     )
-    # If some of a policy's settings are refused here, its best one may be refused on the whole trace.
-    unsure = {scores.policies[row].name for row in scores.refused}
-    goes_on = (table["policy"].isin(given) | table["family"].isin(unsure)).to_numpy().reshape(len(profiles), -1).any(0)
+    goes_on = table["policy"].iloc[: len(answered)].isin(given).to_numpy(copy=True)
+    # A setting with no cap may draft past the recording in another request, so none is dropped for losing to one.
+    capless = table[parameter_column("max")].iloc[: len(answered)].isna()
     for index in range(len(profiles)):
         rows = table.iloc[index * len(answered) : (index + 1) * len(answered)].reset_index(drop=True)
         totals = resampler.totals(scores.request_ms[answered, index] * weights[weights > 0])
-        best = pd.Series(totals[0]).groupby(rows["family"]).transform("idxmin")
-        goes_on |= ~(interval(totals / totals[:, best], resampler.units, _SURENESS)[1] > 1)
+        best = pd.Series(totals[0]).mask(capless, np.finfo(float).max).groupby(rows["family"]).transform("idxmin")
+        goes_on |= ~(interval(totals / totals[:, best], resampler.units)[1] > 1 - _TOLERANCE)
+        goes_on[best] = True
         goes_on[contenders(rows, _OTHER_COSTS)] = True
     dropped = {places[row] for row, stays in zip(answered, goes_on) if not stays}
     kept = [setting for place, setting in enumerate(settings) if place not in dropped]

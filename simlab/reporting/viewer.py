@@ -11,7 +11,7 @@ from simlab.simulation.sweeps.job import Job
 from simlab.simulation.sweeps.scoring import Scorer
 from simlab.simulation.sweeps.trajectory import Span, row_group_spans
 
-_REQUESTS = 64
+_REQUESTS = 32
 _SPANS = 1500  # No more are shown of one request under one policy.
 _SPAN_TOKENS = 2  # A span holds about this many.
 _PROMPT_TOKENS = 1000  # Of a longer prompt, only the start and the end are shown.

@@ -17,6 +17,7 @@ from simlab.simulation.replaying.replayer import Replayer
 from simlab.simulation.statistics.comparison import Comparison
 from simlab.simulation.statistics.entrants import setting_named
 from simlab.simulation.statistics.resampling import Resampler
+from simlab.simulation.student import student_t
 from simlab.simulation.sweeps.ar_rival import Rival, best_length, twins
 from simlab.simulation.sweeps.job import Job
 from simlab.simulation.sweeps.replay import replayed
@@ -32,13 +33,11 @@ def rate_interval(resampler: Resampler, hits: np.ndarray, tries: np.ndarray) -> 
 
     It is Student's t with the bootstrap's standard error, kept within 0 and 1.
     """
-    from scipy.special import stdtrit
-
     if (units := resampler.units) < 2:
         return np.full(len(hits), np.nan), np.full(len(hits), np.nan)
     totals = resampler.totals(tries)
     rates = np.divide(resampler.totals(hits), totals, out=np.full_like(totals, np.nan), where=totals > 0)
-    margin = np.nanstd(rates, axis=0) * np.sqrt(units / (units - 1)) * stdtrit(units - 1, 0.975)
+    margin = np.nanstd(rates, axis=0) * np.sqrt(units / (units - 1)) * student_t(units - 1, 0.05)
     margin[(tries > 0).sum(1) < 2] = np.nan
     return (rates[0] - margin).clip(0, 1), (rates[0] + margin).clip(0, 1)
 
