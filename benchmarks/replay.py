@@ -4,6 +4,7 @@
     python benchmarks/replay.py policies [--depth 20]
     python benchmarks/replay.py lengths [--outputs 2000 8000 32000]
     python benchmarks/replay.py size [--millions 1 10 100]
+    python benchmarks/replay.py report [--millions 1 10]
 
 The traces repeat the bundled SmolLM2 trace, with its branches cut to the depth. For `lengths`, its outputs are joined
 end to end, and the same number of tokens is cut into requests of each length.

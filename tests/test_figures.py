@@ -1,6 +1,5 @@
 """The report's figures: what they say is true, and at print size all of it can be read."""
 
-import io
 import itertools
 import re
 import warnings
@@ -9,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import A6000, LIVE
+from matplotlib import font_manager
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from PIL import Image
 from reference import random_requests
 from report_cases import cases_of
 
@@ -22,7 +21,7 @@ from simlab.reporting.diagnostics.rounds import rate_interval
 from simlab.reporting.figure_files import Planned, drawn_files
 from simlab.reporting.figures import case_figures, overview_figures, plan_figures
 from simlab.reporting.plots.layout import fit
-from simlab.reporting.plots.style import ONE_COLUMN, boxes, drawing, families, latin_font, literal
+from simlab.reporting.plots.style import ONE_COLUMN, boxes, families, literal, paper_style
 from simlab.simulation.statistics.resampling import Resampler
 
 HEAD = "smollm2-135m-eagle3"
@@ -36,7 +35,7 @@ def by_name(figures):
 
 def drawn(planned):
     """Its axes, as they are printed in one column."""
-    with drawing():
+    with paper_style():
         ax = planned.draw(planned.data, ax=Figure(dpi=150).add_subplot())
         fit(ax, (ONE_COLUMN[0], planned.height or ONE_COLUMN[1]))
         FigureCanvasAgg(ax.figure).draw()
@@ -232,23 +231,33 @@ def with_id(name, tokens=2):
     return Planned("along", "", data, plots.along_request)
 
 
-@pytest.mark.slow
-def test_text_that_no_font_has_is_warned_of_and_cjk_uses_an_installed_font():
+def test_a_character_that_no_font_has_is_given_by_its_code():
     with pytest.warns(simlab.SimlabWarning, match="No installed font"):
-        drawn_files(with_id("\U00013000"))
-    if len(families()) == 2:
-        pytest.skip("no CJK font is installed")
-    with warnings.catch_warnings(action="error", category=simlab.SimlabWarning), latin_font() as latin:
-        pdf = drawn_files(with_id("漢字"), latin)["-1col.pdf"]
-    fonts = set(re.findall(rb"/BaseFont /\w+\+(\S+)", pdf))
-    assert len(fonts) == 2 and not any(b"LastResort" in name for name in fonts)
+        assert drawn(with_id("a\U00013000")).get_xlabel().endswith("a[U+13000]")
 
 
-def test_the_latin_font_sets_a_figure_as_the_whole_font_does():
-    with latin_font() as latin:
-        files = [drawn_files(with_id("AVATAR, To 1/2"), font) for font in (None, latin)]
-    whole, small = (np.asarray(Image.open(io.BytesIO(own[".png"])).convert("L"), float) for own in files)
-    assert np.abs(whole - small).mean() < 0.01
+@pytest.mark.slow
+@pytest.mark.parametrize("text", ["漢字", "汉语", "かな", "한국어"])
+def test_chinese_japanese_and_korean_are_never_boxes(text):
+    """matplotlib warns of each glyph that it lacks, and embeds its font of boxes."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        pdf = drawn_files(with_id(text))["-1col.pdf"]
+    assert b"LastResort" not in pdf and not [one for one in caught if "Glyph" in str(one.message)]
+    has_font = not [one for one in caught if one.category is simlab.SimlabWarning]
+    assert len(set(re.findall(rb"/BaseFont /\w+\+(\S+)", pdf))) == 1 + has_font
+    if text == "漢字" and "Droid Sans Fallback" in font_manager.get_font_names():
+        assert has_font and len(families()) > 2
+
+
+def test_no_machines_name_is_cut_from_the_cases_side_by_side(live):
+    names = [f"a-machine-with-a-rather-long-name-{end}-and-then-some-more-words-behind-it" for end in ("one", "two")]
+    profiles = [simlab.Profile(name=name, draft_ms=1, target_ms=ms) for name, ms in zip(names, (9, 20))]
+    (overview,) = overview_figures(cases_of(live, hardware=profiles, policies="static"))
+    check_readable(overview)
+    texts = drawn(overview).texts
+    assert all(name in "".join(text.get_text() for text in texts) for name in names)
+    boxes = [text.get_window_extent().padded(-1) for text in texts]
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
 
 
 @pytest.mark.slow

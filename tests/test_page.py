@@ -7,8 +7,9 @@ import shutil
 import subprocess
 
 import numpy as np
+import pandas as pd
 import pytest
-from conftest import A6000, LIVE, program
+from conftest import A6000, FLAT, LIVE, program
 from reference import random_requests
 from report_cases import few_figures
 
@@ -62,7 +63,7 @@ def report(tmp_path_factory):
     )
     with pytest.MonkeyPatch.context() as patch:
         few_figures(patch, 2)
-        return simlab.report(folder / "e.toml", folder / "out", run_code=True)
+        return simlab.report(folder / "e.toml", folder / "out", run_code=True, full=True)
 
 
 @pytest.fixture(scope="module")
@@ -84,10 +85,10 @@ def visit(browser):
     page.on("dialog", lambda dialog: faults.append("a script ran"))
     page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
 
-    def visit(path, place="case-1", width=1280):
-        page.set_viewport_size({"width": width, "height": 800})
-        page.goto(f"{path.as_uri()}#{place}")
-        page.locator(f"#{place}").wait_for()
+    def visit(path, place="case-1", width=1280, height=800):
+        page.set_viewport_size({"width": width, "height": height})
+        page.goto(f"{path.as_uri()}#{place}" if place else path.as_uri())
+        page.locator(f"#{place}" if place else "main").wait_for()
         return page
 
     yield visit
@@ -128,7 +129,7 @@ def test_each_control_gives_the_figures_of_a_sweep(report, visit, run):
 
     def check():
         table = simlab.sweep(folder / "t.parquet", policies, **stated, skip_unanswerable=True)
-        for row in simlab.best(table).itertuples():
+        for row in simlab.best(table if seen else table.query("role == 'static'")).itertuples():
             best = explorer.locator(f".best-{row.role}")
             assert best.inner_text().startswith(f"{row.speedup:#.3g}"), stated
             assert table.set_index("policy")["speedup"][best.get_attribute("data-policy")] == pytest.approx(row.speedup)
@@ -158,6 +159,7 @@ def test_each_control_gives_the_figures_of_a_sweep(report, visit, run):
         "(estimated)" in explorer.locator(".finding").inner_text()
         and "not timed a batch of 16" in explorer.inner_text()
     )
+    explorer.get_by_label("Batch size").select_option("1")
     explorer.get_by_label("Hardware profile").select_option(label="m4-mlx-qwen2.5-7b (bundled)")
     stated = {"hardware": "m4-mlx-qwen2.5-7b", "group": NASTY}
     check()
@@ -167,14 +169,26 @@ def test_each_control_gives_the_figures_of_a_sweep(report, visit, run):
     assert explorer.locator("path.of-static").get_attribute("d") == seen[0]
 
 
-def test_the_ranges_are_a_sweeps_until_a_cost_is_moved(report, visit, run):
-    explorer = visit(report, "case-2").locator("#case-2 .explorer")
-    rows = run.json(*shlex.split(explorer.locator(".command code").inner_text())[1:])["rows"]
-    best = max((row for row in rows if row["role"] == "static"), key=lambda row: row["speedup"])
-    assert f"{best['speedup_low']:#.3g} to {best['speedup_high']:#.3g}" in explorer.locator(".finding").inner_text()
-    assert explorer.locator(".curve .range").count() and "has not timed" in explorer.locator(".caveats").inner_text()
-    explorer.locator("[name=verify_token_ms]").fill("0.5")
-    assert not explorer.locator(".curve .range").count() and "range of" not in explorer.locator(".finding").inner_text()
+@pytest.mark.parametrize("case", ["case-1", "case-2"])
+def test_the_ranges_are_a_sweeps_and_at_other_costs_hold_a_sweeps(report, visit, run, case):
+    explorer = visit(report, case).locator(f"#{case} .explorer")
+
+    def ranges():
+        rows = run.json(*shlex.split(command_of(explorer))[1:])["rows"]
+        texts = explorer.locator(".lengths td:nth-child(3)").all_text_contents()
+        for line in explorer.locator(".finding .line").all_inner_texts():
+            assert re.search(r"\d to \d|if these times hold|does not pay", line)
+        assert explorer.locator(".curve .range").count() == len(texts)
+        for row, text in zip((row for row in rows if row["role"] == "static"), texts, strict=True):
+            ends = [float(end) for end in re.findall(r"[\d.]+", text)] or [row["speedup"]] * 2
+            yield *ends, row["speedup_low"], row["speedup_high"]
+
+    own = np.array(list(ranges()))
+    assert own[:, :2] == pytest.approx(own[:, 2:], rel=6e-3) and (own[:, 0] < own[:, 1]).any()
+    for name, value in zip(COSTS, ("4.5", "31", "0.5", "6")):
+        explorer.locator(f"[name={name}]").fill(value)
+        low, high, true_low, true_high = np.array(list(ranges())).T
+        assert (low <= true_low * 1.02).all() and (high >= true_high / 1.02).all(), name
 
 
 def test_a_cost_that_cannot_be_is_not_priced(report, visit):
@@ -199,10 +213,11 @@ def test_what_cannot_be_priced_again_is_left_out_and_named(report, visit):
     page = visit(report)
     words = page.locator("#case-1 .explorer").inner_text()
     assert "not held out" in words and "change with the costs: the oracle, cost-aware." in words
+    page.locator("#case-1 [name=draft_ms]").fill("2")
     assert {spec.partition(":")[0] for spec in shown(page.locator("#case-1 .explorer"))} == {
         "static", "confidence", "heuristic", "Mine",
     }  # fmt: skip
-    page.locator("nav a").nth(2).click()
+    page.locator("nav a[href='#case-3']").click()
     page.locator("#case-3").wait_for()
     assert "two devices" in page.locator("#case-3").inner_text() and not page.locator("#case-3 .explorer").count()
 
@@ -257,30 +272,173 @@ def test_one_prompt_and_a_policy_with_no_file(live, visit, run, tmp_path, monkey
         path = simlab.report(live.take([0]), tmp_path / "r", policies=Local, drafter="lookup", target_ms=10)
     page = visit(path)
     assert "One prompt cannot show" in page.locator(".answer").inner_text()
-    assert "nan" not in page.locator("header").inner_text() and "its range is" in page.locator("header").inner_text()
+    assert "nan" not in page.locator("header").inner_text() and "in a range of" in page.locator("header").inner_text()
     assert "It leaves out Local" in page.locator(".explorer").inner_text()
     rows, figures = run.json(*shlex.split(command_of(page))[1:])["rows"], shown(page.locator(".explorer"))
     assert figures.pop("Local") and figures == pytest.approx({row["policy"]: row["speedup"] for row in rows}, rel=1e-5)
 
 
-def test_the_first_screen_answers_for_each_machine(report, visit):
-    page = visit(report)
-    page.goto(report.as_uri())
-    verdicts = page.locator(".verdict").all_inner_texts()
-    assert page.title() == NASTY and len(verdicts) == 3 and NASTY in verdicts[0]
-    folder = report.parents[1]
+def test_each_case_has_its_answer(report, visit):
+    page, folder = visit(report), report.parents[1]
     comparison = simlab.compare(
         folder / "t.parquet", [*GRIDS, f"{folder / 'my.py'}:Mine:length=1/3"], folder / "p.toml"
     )
-    best = comparison.methods.set_index("family").loc[comparison.best]
-    assert comparison.best in verdicts[0] and f"{best['speedup']:.2f} times" in verdicts[0]
-    answers = page.locator(".answer").all_inner_texts()
-    assert all(tie in answers[0] for tie in comparison.ties)
+    best, answers = (
+        comparison.methods.set_index("family").loc[comparison.best],
+        page.locator(".answer").all_text_contents(),
+    )
+    assert page.title() == NASTY and len(answers) == 3 and NASTY in answers[0]
+    assert all(words in answers[0] for words in (comparison.best, f"{best['speedup']:.2f} times", *comparison.ties))
     assert "predict neither pair" in answers[1] and "predict neither pair" not in answers[0]
     for link, view in zip(page.locator("nav a").all(), ("case-1", "case-2", "case-3", "overall"), strict=True):
         link.click()
         page.locator(f"#{view}").wait_for()
         assert page.locator(".view:visible").count() == 1 and link.get_attribute("aria-current")
+
+
+SCREENS = pytest.mark.parametrize("screen", [(375, 667), (1024, 600), (1440, 900)], ids=["phone", "laptop", "desktop"])
+GGUF, NATIVE, M4 = "smollm2-1.7b-135m-gguf", "cpu-llamacpp-native-smollm2-1.7b", "m4-mlx-qwen2.5-7b"
+
+
+def in_first_screen(locator, screen):
+    box = locator.bounding_box()
+    return box["y"] >= 0 and box["y"] + box["height"] <= screen[1]
+
+
+@pytest.fixture(scope="module")
+def rivals(tmp_path_factory):
+    """Two drafters for one target, on two machines. The second machine's times are another model's."""
+    traces = [
+        {"path": GGUF, "policies": "cost-aware:max=3/4"},
+        {"path": GGUF, "drafter": "lookup", "policies": "static"},
+    ]
+    experiment = simlab.Experiment(traces=traces, hardware=[NATIVE, M4])
+    with pytest.MonkeyPatch.context() as patch:
+        few_figures(patch, 1)
+        return simlab.report(experiment, tmp_path_factory.mktemp("rivals") / "out")
+
+
+@SCREENS
+def test_several_cases_open_on_one_small_table(rivals, visit, screen):
+    page = visit(rivals, None, *screen)
+    table, data = page.locator(".overview"), pd.read_csv(rivals.parent / "tables" / "main.csv").query("role != 'bound'")
+    assert table.locator("th").all_text_contents() == ["Machine", "Target", "Drafter", "Setting", "Speedup", "Range"]
+    best = data.loc[data.groupby(["hardware", "drafter"])["speedup"].idxmax()]
+    expected = [
+        [row.hardware, "SmolLM2-1.7B-Instruct-Q8_0.gguf", row.drafter, row.policy]
+        + [
+            f"{row.speedup:.2f}\N{MULTIPLICATION SIGN}" + "\xa0!" * (row.hardware == M4),
+            f"{row.speedup_low:.2f} to {row.speedup_high:.2f}",
+        ]
+        for row in best.sort_values(["hardware", "speedup"], ascending=[True, False]).itertuples()
+    ]
+    assert [row.locator("td").all_text_contents() for row in table.locator("tbody tr").all()] == expected
+    assert table.locator(".fastest td:nth-child(4)").all_text_contents() == data["policy"][data["is_best"]].tolist()
+    assert in_first_screen(table, screen) and page.locator("header").inner_text().split().index("Each") < 60
+    sizes = (
+        table.locator("tbody tr")
+        .first.locator("a, td")
+        .evaluate_all("all => all.map(one => getComputedStyle(one).fontSize)")
+    )
+    assert len(set(sizes)) == 1
+
+
+def test_two_devices_are_a_machine_of_their_own(live, visit, tmp_path, monkeypatch):
+    few_figures(monkeypatch, 0)
+    traces = [{"path": live}, {"path": live, "schedule": "async"}]
+    page = visit(simlab.report(simlab.Experiment(traces=traces, policies="static", **FLAT), tmp_path / "r"), "case-2")
+    assert page.locator(".overview a").all_inner_texts() == ["custom", "custom, two devices"]
+    assert not page.locator(".overview .fastest").count()
+    left, right = page.locator("#case-2 .texts pre").all()
+    assert left.inner_html() != right.inner_html()
+
+
+def test_a_warning_stands_once_and_glossaries_are_closed(rivals, visit):
+    for place in ("case-2", "case-4"):
+        page = visit(rivals, place)
+        assert page.locator("body").inner_text().count("predict neither pair") == 1
+        assert not page.locator("dl:visible").count()
+    page = visit(rivals, "overall")
+    assert "n/a" not in page.locator("#overall table").inner_text() and not page.locator("dl:visible").count()
+
+
+@SCREENS
+def test_the_demo_opens_on_its_answer_which_leads_its_table(visit, screen, demo_page):
+    page = visit(demo_page, None, *screen)
+    assert in_first_screen(page.locator(".answer"), screen) and "max=3, min=0, p_min=0.35" in page.inner_text(
+        ".verdict"
+    )
+    names = page.locator(".check td.text").all_inner_texts()
+    assert names[0].endswith("n-max 3, p-min 0.35") and len(names) == 3 and "the first row" in page.inner_text("header")
+
+
+@pytest.fixture(scope="module")
+def demo_page(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        few_figures(patch, 0)
+        simlab.demo(folder := tmp_path_factory.mktemp("demo"))
+    return folder / "index.html"
+
+
+def test_the_explorer_opens_on_the_answers_setting(rivals, report, visit):
+    winners = set()
+    for path, count in ((rivals, 4), (report, 2)):
+        for place in (f"case-{number + 1}" for number in range(count)):
+            page = visit(path, place)
+            winners.add(answer := page.locator(f".overview tr:has([href='#{place}']) code").text_content())
+            assert page.locator(f"#{place} .finding [data-policy]").first.get_attribute("data-policy") == answer
+    assert any(spec.startswith("cost-aware") for spec in winners)  # The explorer cannot price this one itself.
+
+
+def test_a_choice_in_the_explorer_never_changes_another(report, visit):
+    explorer = visit(report).locator("#case-1 .explorer")
+    profile, group, size = (explorer.locator(f"[name={name}]") for name in ("profile", "group", "batch_size"))
+    offered = []
+    for choices in (("2", "1"), ("2", "16"), ("0", "4")):
+        profile.select_option("0")
+        group.select_option(choices[0])
+        size.select_option(choices[1])
+        offered.append(profile.locator("option:enabled").evaluate_all("all => all.map(one => one.value)"))
+        assert all("not for these" in text for text in profile.locator("option:disabled").all_text_contents())
+        for value in offered[-1]:
+            profile.select_option(value)
+            assert (group.input_value(), size.input_value()) == choices
+    assert len(offered[0]) > len(offered[1]) > 1
+
+
+def test_nothing_covers_the_focused_control_on_a_phone(rivals, visit):
+    page = visit(rivals, "case-1-what-if", 375, 667)
+    uncovered = """() => {
+      const one = document.activeElement, box = one.getBoundingClientRect();
+      return one.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+    }"""
+    page.locator("#case-1 .copy").focus()
+    for _ in range(14):
+        page.keyboard.press("Shift+Tab")
+        assert page.evaluate(uncovered)
+    top, finding = (page.locator(f"#case-1 {name}").first.bounding_box() for name in (".slider", ".finding"))
+    assert finding["y"] + finding["height"] - top["y"] < 560  # Every slider fits a screen together with the finding.
+
+
+def test_the_viewer_opens_on_panes_that_differ(visit, tmp_path, monkeypatch):
+    few_figures(monkeypatch, 0)
+    accepted = [[0], *([[5, 4, 3, 2, 1, 0, 0, 1, 0] * 4] * 3)]  # No policy can differ on the first request.
+    trace = simlab.Trace.from_requests(
+        {"kind": "lengths", "max_new_tokens": 36}, [{"id": str(n), "accepted": own} for n, own in enumerate(accepted)]
+    )
+    page = visit(simlab.report(trace, tmp_path / "r", policies="heuristic:start=1", **FLAT))
+    left, right = page.locator(".texts pre").all()
+    assert left.inner_html() != right.inner_html()
+
+
+def test_code_in_a_caveat_is_set_as_code(visit, live, tmp_path, monkeypatch):
+    few_figures(monkeypatch, 0)
+    profiles = [simlab.Profile(**FLAT), simlab.Profile(name="guess", basis="estimated", **FLAT)]
+    page = visit(simlab.report(live, tmp_path / "r", hardware=profiles, policies="heuristic:start=1"))
+    page.locator("#case-1 [name=profile]").select_option("1")
+    for place in ("#case-1 .caveats", "#case-2 .voiding", "#overall li"):
+        assert "simlab profile" in page.locator(f"{place} code").all_text_contents()
+    assert "`" not in "".join(page.locator("li, .note").all_text_contents())
 
 
 def test_tables_sort_and_explain_their_columns_and_methods(report, visit):
@@ -290,6 +448,8 @@ def test_tables_sort_and_explain_their_columns_and_methods(report, visit):
         table.get_by_role("button", name="Speedup").click()
         values = [float(re.match(r"[\d.]+", text)[0]) for text in table.locator("td:nth-child(3)").all_inner_texts()]
         assert values == sorted(values, reverse=descending) and len(set(values)) > 2
+    for name in ("What the columns mean", "What each policy does"):
+        case.get_by_text(name).first.click()
     terms = dict(zip(case.locator("dt:visible").all_inner_texts(), case.locator("dd:visible").all_inner_texts()))
     names = [text.split()[0] for text in table.locator("td:first-child").all_inner_texts()]
     assert all(terms[word] for word in [*table.locator("th").all_inner_texts(), *names]) and NASTY in terms["Mine"]
@@ -340,6 +500,36 @@ def test_back_from_a_figure_finds_all_as_it_was_left(report, visit):
     assert state() == before
 
 
+@pytest.mark.parametrize("place", [None, "case-1", "case-1-what-if"])
+def test_back_keeps_the_place_the_folds_and_the_sort(report, visit, place):
+    page = visit(report, place)
+    case = page.locator("#case-1")
+    case.get_by_text("The fastest against each other policy").click()
+    for name in ("Speedup", "Speedup", "Settings"):
+        case.locator("table.sortable").first.get_by_role("button", name=name, exact=True).click()
+    figure = case.locator("figure").last
+    figure.scroll_into_view_if_needed()
+
+    def state():
+        page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        folds = case.locator("details").evaluate_all("all => all.map(one => one.open)")
+        return round(figure.bounding_box()["y"]), folds, case.locator("table.sortable").first.inner_html()
+
+    before = state()
+    assert page.evaluate("scrollY") > 1000 and any(before[1])
+    figure.locator("a.enlarge").click()
+    page.locator("dialog").wait_for()
+    page.go_back()
+    page.locator("dialog").wait_for(state="hidden")
+    assert state() == before
+    link = figure.get_by_role("link", name="PDF", exact=True)
+    link.evaluate("link => link.href = link.href.replace('-1col.pdf', '.png')")  # A headless browser shows no PDF.
+    link.click()
+    page.wait_for_url("**/*.png")
+    page.go_back()
+    assert state() == before
+
+
 def test_the_keyboard_alone_is_enough(report, visit, run):
     page = visit(report, "overall")
 
@@ -369,7 +559,7 @@ def test_the_keyboard_alone_is_enough(report, visit, run):
     page.keyboard.press("Enter")
     page.locator("dialog").wait_for()
     page.keyboard.press("Escape")
-    page.wait_for_function("location.hash === '#case-1' && document.activeElement.matches('a.enlarge')")
+    page.wait_for_function("!document.querySelector('dialog').open && document.activeElement.matches('a.enlarge')")
     assert changes(".request", "ArrowDown", ".texts") and changes(".policy", "ArrowDown", ".texts")
 
 

@@ -12,6 +12,7 @@ from reference import random_requests
 from report_cases import cases_of
 
 import simlab
+from simlab.core.notes import Note
 from simlab.reporting.answers import rankings
 from simlab.reporting.cells import Cell, Table, to_latex
 from simlab.reporting.tables import case_tables, main_table, methods_table
@@ -39,7 +40,7 @@ def report(tmp_path_factory):
         f"[[traces]]\npath = 't.parquet'\ndataset = {json.dumps(NASTY)}\nhardware = 'p.toml'\n"
         f"[[traces]]\npath = '{LIVE}'\nschedule = 'async'\npolicies = 'static:k=2'\n"
     )
-    return simlab.report(folder / "e.toml", folder / "out").parent
+    return simlab.report(folder / "e.toml", folder / "out", full=True).parent
 
 
 @pytest.mark.slow
@@ -261,6 +262,7 @@ def test_a_released_manifest_makes_its_report_with_all_its_columns(run, no_figur
     pd.testing.assert_frame_equal(with_old_range(now).iloc[:, : len(before.columns)], before, rtol=1e-5)
     for name, columns in json.loads((released / "columns.json").read_text()).items():
         assert set(columns.split(",")) <= set(pd.read_csv(f"r/{name}"))
+    assert json.loads(Path("r/manifest.json").read_text())["experiment"]["full"]
     assert "was not tuned for `confidence'" in Path("r/tables/main.tex").read_text()
 
 
@@ -270,6 +272,7 @@ def test_a_stored_manifest_of_format_2_makes_its_report(run, no_figures):
     assert json.loads((stored / "manifest.json").read_text())["simlab_report"] == 2
     experiment = simlab.load_experiment(stored / "manifest.json")
     assert (experiment.seed, experiment.traces[0].show_policy, experiment.traces[1].concurrency) == (3, "Every", [1, 4])
+    assert experiment.full
     run("report", stored / "manifest.json", "--run-code", "--out", "r")
     before = pd.read_csv(stored / "main.csv")
     pd.testing.assert_frame_equal(with_old_range(pd.read_csv("r/tables/main.csv"))[before.columns], before, rtol=1e-5)
@@ -290,3 +293,84 @@ def test_one_prompt_is_not_said_to_be_held_out(live):
     cases = cases_of(live.take([0]), hardware=A6000, policies="static")
     for table in (main_table(cases), methods_table(cases[0])):
         assert "nothing is held out" in table.caption and "four fifths" not in table.caption
+
+
+@pytest.mark.slow
+def test_a_stored_manifest_of_format_3_makes_its_report(run, no_figures):
+    stored = DATA / "report-format-3"
+    assert json.loads((stored / "manifest.json").read_text())["simlab_report"] == 3
+    assert not simlab.load_experiment(stored / "manifest.json").full
+    run("report", stored / "manifest.json", "--out", "r")
+    before = pd.read_csv(stored / "main.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("r/tables/main.csv")[before.columns], before, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_report_has_few_files_and_keeps_no_figure_of_an_earlier_one(live, run):
+    live.take([0, 1, 2]).save("t.parquet")
+    command = ("report", "t.parquet", "--policy", "heuristic", "--out", "r", "--target-ms", 10, "--draft-ms")
+    run(*command, 1, "--full")
+    (figures,) = Path("r").glob("*/figures")
+    assert {"methods-2col.pdf", "methods.png", "heuristic-by-start-1col.pdf"} < {one.name for one in figures.iterdir()}
+    (figures / "winners.csv").write_text("edited")
+    run(*command, 2)
+    names = ["methods", "speedup-by-length", "time-split", "acceptance-along-request", "acceptance-by-position"]
+    expected = {"winners.csv", *(name + ending for name in names for ending in ("-1col.pdf", ".csv"))}
+    assert {one.name for one in figures.iterdir()} == expected
+    assert sum(path.is_file() for path in Path("r").rglob("*")) <= 25
+    for link in re.findall(r'href="([^"#]+)"', Path("r/index.html").read_text()):
+        assert link.startswith("data:") or Path("r", link).is_file(), link
+
+
+def test_the_command_prints_its_answer_first_and_few_notes(run, no_figures):
+    policies = ("bandit", "heuristic:start=1", "confidence:threshold=0.2/0.5")
+    flags = [word for policy in policies for word in ("--policy", policy)]
+    result = run("report", LIVE, "--hardware", A6000, *flags, "--out", "r")
+    best = pd.read_csv("r/tables/main.csv").query("is_best").iloc[0]
+    opening = " ".join(result.output.partition("\n\n")[0].split())
+    assert opening.startswith("The fastest is") and best["family"] in opening
+    assert f"{best['speedup']:.2f} times" in opening and f"{best['speedup_low']:.2f} to" in opening
+    notes = result.stderr.splitlines()
+    assert len(notes) == 3 and "predict neither pair" in notes[0] and "has every caveat" in result.stdout
+    assert Path("r/index.html").read_text().count("<li>") > 5
+
+
+def test_three_drafters_at_their_own_costs_have_one_best(live, run, write, no_figures):
+    """The most accurate drafter is the dearest, and loses. The least accurate is the cheapest, and does not win."""
+    arguments, requests, expected = [], list(live.requests()), {}
+    for name, wrong_every, draft_ms in (("large", 50, 9), ("medium", 5, 1), ("small", 2, 0.5)):
+        own = [
+            {key: request[key] for key in ("id", "prompt", "output")}
+            | {"draft": [token + (at % wrong_every == 1) for at, token in enumerate(request["output"])]}
+            for request in requests
+        ]
+        header = {"kind": "autoregressive", "target": "big", "drafter": name, "depth": 8}
+        simlab.Trace.from_requests(header, own).save(f"{name}.parquet")
+        write(f"{name}.toml", f"target = 'big'\ndrafter = '{name}'\ndraft_ms = {draft_ms}\ntarget_ms = 10\n")
+        arguments += [f"{name}.parquet", "--hardware", f"{name}.toml"]
+        expected[name] = simlab.sweep(f"{name}.parquet", "static:k=1..8", f"{name}.toml")["speedup"].max()
+    printed = run("report", *arguments, "--policy", "static", "--out", "r").stdout
+    run("report", "r/manifest.json", "--out", "again")
+    for folder in ("r", "again"):
+        rows = pd.read_csv(f"{folder}/tables/main.csv").query("role == 'static'")
+        assert dict(zip(rows["drafter"], rows["tuned_on_all"])) == pytest.approx(expected) and len(rows) == 3
+        assert rows["drafter"][rows["is_best"]].tolist() == ["medium"] and rows["target"].nunique() == 1
+    assert [line.split()[0] for line in printed.splitlines() if "fastest" in line] == ["medium"]
+    shared = run("report", *arguments[::3], "--draft-ms", 1, "--target-ms", 10, "--policy", "static", "--out", "s")
+    assert not pd.read_csv("s/tables/main.csv")["is_best"].any() and "fastest" not in shared.stdout
+    assert "textbf" not in Path("s/tables/main.tex").read_text() and "not ranked" in shared.stderr
+
+
+def test_data_sets_stand_side_by_side_only_where_that_fills_the_table():
+    traces = [simlab.synthetic_trace(0.6, requests=3, tokens=20, seed=seed) for seed in (1, 2)]
+    for labels, columns in (("aa", 8), ("ab", 5)):
+        entries = [{"path": trace, "label": label} for trace, label in zip(traces, labels)]
+        table = main_table(cases_of(*entries, draft_ms=1, target_ms=9, policies="static"))
+        assert len(table.head) == columns and all(cell.text != "n/a" for row in table.rows for cell in row)
+        shown = [cell.value for row in table.rows for cell in row[2::3]]
+        assert sorted(shown) == sorted(table.data["speedup"])
+
+
+def test_a_caveats_code_is_set_as_code_in_latex():
+    table = Table("t", "A.", ["Name"], [[Cell("a")]], pd.DataFrame(), notes=[Note("x", "'a' lacks `my_key`.")])
+    assert r"`a' lacks \texttt{my\_key}." in to_latex(table)

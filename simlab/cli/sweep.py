@@ -288,18 +288,24 @@ def sweep(
 
 
 def _print_answers(answers: list[Any]) -> None:
+    from simlab.reporting.answers import needs_datasets
+
     if len(answers) > 1:
         rows = [answer.fields for answer in answers]
-        names = ["machine", "target", *["dataset"] * (len({row["dataset"] for row in rows}) > 1), "drafter"]
-        columns = {name: (name, "") for name in names} | _BEST | {"standing": ("", "")}
-        say("The best setting of each case, scored on held-out prompts:\n")
+        names = ["machine", "target", *["dataset"] * needs_datasets(answers), "drafter"]
+        varying = [name for name in names if len({row[name] for row in rows}) > 1]
+        shared = "".join(f" The {name} is {rows[0][name]}." for name in names if name not in varying and rows[0][name])
+        for row in rows:
+            row["remark"] = ", ".join(filter(None, (row["standing"], "do not quote" * row["void"])))
+        columns = {name: (name, "") for name in varying} | _BEST | {"remark": ("", "")}
+        paragraph(f"Each case's best setting, scored on held-out prompts.{shared}")
     else:
         comparison = answers[0].best.case.comparison
         ranked = comparison.methods.query("role != 'bound'").sort_values(["is_best", "speedup"], ascending=False)
         ranked = ranked[ranked.index.isin(ranked.index[:_MOST_POLICIES]) | (ranked["role"] == "static")]
         rows, columns = ranked.assign(pricing=comparison.profile.pricing).to_dict("records"), _BEST
         paragraph(" ".join([answers[0].finding, *answers[0].details]))
-        say()
+    say()
     print_table([row | {"shown": speedup_text(row)} for row in rows], columns)
 
 

@@ -79,7 +79,11 @@ class Answer(NamedTuple):
         case, row = self.best.case, self.best.row
         names = {"machine": case.machine, "target": case.model, "dataset": case.dataset, "drafter": case.drafter}
         figures = {key: row[key] for key in ("policy", "fidelity", "speedup", "speedup_low", "speedup_high")}
-        return names | figures | {"pricing": case.comparison.profile.pricing, "standing": self.standing}
+        return (
+            names
+            | figures
+            | {"pricing": case.comparison.profile.pricing, "standing": self.standing, "void": bool(case.voiding)}
+        )
 
 
 def rule_of(setting: Setting) -> str:
@@ -126,7 +130,10 @@ def _ties(ranking: Ranking) -> list[str]:
         return ["One prompt cannot show what is noise, so another policy may be as good."]
     if not ranking.ties:
         return ["It is ahead of every other policy, beyond noise."] if ranking.is_clear else []
-    names = [f"{tie.family} ({tie.speedup.value:.2f})" for tie in ranking.ties[:_NAMED_TIES]]
+    names = [
+        f"{tie.setting.spec if tie.family == 'static' else tie.family} ({tie.speedup.value:.2f})"
+        for tie in ranking.ties[:_NAMED_TIES]
+    ]
     if len(ranking.ties) > _NAMED_TIES:
         names.append(f"and {len(ranking.ties) - _NAMED_TIES} more")
     return [f"Within noise of it, and so perhaps as good: {', '.join(names)}."]
@@ -137,7 +144,7 @@ def _details(ranking: Ranking) -> list[str]:
     winner, static = best.row, best.case.comparison.methods.set_index("family").loc["static"]
     if winner["speedup_low"] <= 1 < winner["speedup"]:
         details.insert(0, "Its range reaches below 1, so it may be no gain at all.")
-    if winner["role"] != "static":
+    if all(one.family != "static" for one in (best, *ranking.ties[:_NAMED_TIES])):
         tokens = number_of(fixed_length(best.case.comparison.policies[str(static["policy"])]) or 0, "token")
         details.append(f"The best fixed draft length is {tokens}, at {static['speedup']:.2f}.")
     if winner["edge"]:
@@ -151,6 +158,12 @@ def _details(ranking: Ranking) -> list[str]:
             f"least {surer['speedup_low']:.2f}."
         )
     return details
+
+
+def needs_datasets(answers: list[Answer]) -> bool:
+    """Whether some target was run on several data sets, so that a row has to name its own."""
+    cases = [answer.best.case for answer in answers]
+    return len({(case.model, case.dataset) for case in cases}) > len({case.model for case in cases})
 
 
 def answers_of(cases: list[Case]) -> list[Answer]:

@@ -21,6 +21,7 @@ from simlab.reporting.page import Check, Part, embedded, page_of, sections_of
 from simlab.reporting.tables import case_tables, main_table
 from simlab.simulation.sweeps.results import write_csv
 
+_QUICK_FIGURES = 40  # No more than these are drawn too soon to need a progress bar.
 _ALWAYS = ("index.html", "manifest.json", "tables/main.tex", "tables/main.csv")
 _OF_CASES = re.compile(r"\d+-[^/]*/(sweep\.csv|(tables|figures)/[^/]+\.(csv|tex|pdf|png))|inputs/\d+/[^/]+\.parquet")
 _OF_FIRST_DEMO = ("sweep.csv", "sweep.png")  # The demo of simlab 0.1.0 wrote only these.
@@ -55,7 +56,7 @@ class Written(NamedTuple):
 def _write_figures(root: Path, parts: list[Part], drawing: FigurePool, full: bool, progress: bool) -> None:
     """Write the figures, and fill in each part's `pictures`. `parts` are in the order in which they were drawn."""
     figures, pictures = [(part, planned) for part in parts for planned in part.figures], []
-    with progress_bar("Figures", len(figures), progress) as advance:
+    with progress_bar("Figures", len(figures), progress and len(figures) > _QUICK_FIGURES) as advance:
         for (part, planned), files in zip(figures, drawing.finished()):
             write_csv(planned.data, root / part.folder / "figures" / f"{planned.name}.csv")
             pictures.append(files[PNG])
@@ -98,7 +99,7 @@ def write_report(
                 write_csv(table.data, scratch / place / "tables" / f"{table.name}.csv")
             write_manifest(experiment, cases, scratch, folder.path)
             sections, checked = sections_of(experiment, cases), check and check(scratch, answers[0])
-            _write_figures(scratch, [*parts, overall], drawing, full, progress and len(cases) > 1)
+            _write_figures(scratch, [*parts, overall], drawing, full, progress)
             write_text(scratch / "index.html", page_of(experiment, answers, sections, parts, overall, notes, checked))
     notes = [*(note for case in cases for note in case.comparison.notes), *notes]
     return Written(folder.path / "index.html", answers, notes)

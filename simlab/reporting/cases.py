@@ -70,17 +70,16 @@ def _datasets(traces: list[Trace], names: list[str], prompts: list[int]) -> list
     return [columns[mark] for mark in prompts]
 
 
+def _how_run(comparison: Comparison) -> str:
+    """Return the words that follow a machine's name. Cases that differ in them are not rivals."""
+    size, job = comparison.options.batch_size, Job(comparison.trace.header, comparison.options)
+    return f", batch size {size}" if size > 1 else ", two devices" if job.schedule.overlaps else ""
+
+
 def _target(entry: Entry, comparison: Comparison, machine: str, profiles: int) -> str:
-    model, size = entry.target or short_name(comparison.trace.header.target), comparison.options.batch_size
+    model = entry.target or short_name(comparison.trace.header.target)
     named = model if entry.target and profiles == 1 else " on ".join(filter(None, (model, machine)))
-    return f"{named}, batch size {size}" if size > 1 else named
-
-
-def _machine(comparison: Comparison, name: str) -> str:
-    options = comparison.options
-    ways = [f"batch size {options.batch_size}"] * (options.batch_size > 1)
-    ways += ["two devices"] * Job(comparison.trace.header, options).schedule.overlaps
-    return ", ".join([name, *ways])
+    return named + _how_run(comparison)
 
 
 def _tell_apart(cases: list[Case]) -> None:
@@ -167,9 +166,9 @@ def run_cases(experiment: Experiment) -> tuple[list[Case], list[Note]]:
                     dataset=entry.dataset or dataset,
                     target=_target(entry, comparison, machine, len(priced)),
                     drafter=str(entry.label or plan.options.drafter or short_name(plan.given.header.drafter) or name),
-                    title=f"{_described(plan.given, name)} on {profile.name}",
+                    title=f"{_described(plan.given, name)} on {profile.name}{_how_run(comparison)}",
                     model=entry.target or short_name(plan.given.header.target),
-                    machine=_machine(comparison, machine),
+                    machine=machine + _how_run(comparison),
                     voiding=[*comparison.voiding, *filter(None, [shared])],
                     data_files=sorted({*plan.data_files, *files}),
                     **plan.shown,

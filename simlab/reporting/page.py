@@ -7,7 +7,7 @@ from markupsafe import Markup, escape
 
 from simlab import __version__
 from simlab.core.notes import Note
-from simlab.reporting.answers import Answer, explained_policies
+from simlab.reporting.answers import Answer, explained_policies, needs_datasets
 from simlab.reporting.cases import Case
 from simlab.reporting.cells import CODE, Table
 from simlab.reporting.diagnostics import job_of
@@ -100,6 +100,7 @@ def page_of(
     return environment.get_template("index.html").render(
         experiment=experiment,
         answers=answers,
+        has_datasets=needs_datasets(answers),
         answer_of={answer.best.case.slug: answer for answer in answers},
         number_of={case.slug: number for number, case in enumerate(cases, 1)},
         overall=overall,

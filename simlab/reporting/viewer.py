@@ -42,12 +42,9 @@ def _shown(spans: list[Span], budget_bytes: int) -> dict[str, Any]:
 
 def _first_shown(comparison: Comparison, requests: list[dict[str, Any]]) -> list[int]:
     """Return the request and the two policies to open on: static, and the fastest policy that differs from it."""
-    methods = comparison.methods
-    static, *others = (
-        methods.assign(other=methods["role"] != "static", bound=methods["role"] == "bound")
-        .sort_values(["other", "bound", "speedup"], ascending=[True, True, False], kind="stable")
-        .index.tolist()
-    )
+    rows = comparison.methods.itertuples()
+    order = {row.Index: (row.role != "static", row.role == "bound", -row.speedup) for row in rows}
+    static, *others = sorted(range(len(requests[0]["runs"])), key=lambda at: order.get(at, (True, True, 0)))
     for other, (place, request) in itertools.product(others, enumerate(requests)):
         if request["runs"][static]["spans"] != request["runs"][other]["spans"]:
             return [place, static, other]
@@ -57,6 +54,8 @@ def _first_shown(comparison: Comparison, requests: list[dict[str, Any]]) -> list
 def viewer_data(comparison: Comparison, job: Job, budget_bytes: int) -> dict[str, Any]:
     """Return as many of the first requests as fit the budget, under each policy's best setting."""
     scorer, specs = Scorer(job, comparison.trace.row_group(0), 0), comparison.methods["policy"].tolist()
+    if len(specs) == 1:  # With no other policy, another fixed length stands beside the best.
+        specs += [spec for spec in comparison.sweep["policy"] if spec not in specs][:1]
     row_group, share_bytes = scorer.row_group, budget_bytes // len(specs)
     least_bytes = np.cumsum(np.minimum(row_group.tokens[:_REQUESTS], _SPAN_TOKENS * _SPANS)) * _TOKEN_BYTES
     rows = range(max(1, int((least_bytes <= share_bytes).sum())))
