@@ -86,5 +86,6 @@ from .simulation.sweeps.trajectory import Span as Span, trajectory as trajectory
 from .traces import Header as Header, RowGroup as RowGroup, Trace as Trace, load_trace as load_trace
 from .traces.merge import merge_traces as merge_traces, trace_info as trace_info
 from .traces.synthetic import synthetic_trace as synthetic_trace
+from .traces.vocabulary import cut_vocabulary as cut_vocabulary
 
 __version__: str

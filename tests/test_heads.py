@@ -182,7 +182,8 @@ def test_shards_completions_and_a_resumed_run_give_the_same_trace(tmp_path, monk
     whole = record()
     assert tokens(simlab.merge_traces([record(shard=f"{index}/2") for index in (1, 0)])) == tokens(whole)
     greedy = record(draft_sampling="greedy")
-    assert tokens(simlab.record(None, HEADS / "dflash", completions=whole, block_size=[8, 3])) == tokens(greedy)
+    for trace in (whole, greedy):
+        assert tokens(simlab.record(None, HEADS / "dflash", completions=trace, block_size=[8, 3])) == tokens(trace)
     assert tokens(greedy) != tokens(whole)
 
     read, done = heads.read_starts, []

@@ -17,7 +17,7 @@ _ESTIMATING = ("draft_config", "device", "bandwidth_gbs", "tflops", "bits", "dra
 _MODES = {
     "from_bench": ("draft_bench", "pick", "draft_pick", "columns", "draft_ms", "target_ms"),
     "target_config": _ESTIMATING,
-    "target": (*_MEASURING, "block_size", "sub_block_size", "llamacpp", "server_flags"),
+    "target": (*_MEASURING, "block_size", "sub_block_size", "draft_logits", "signals", "llamacpp", "server_flags"),
 }
 _SERVER_ONLY = ("method", "hardware", "api_key_env")
 _SERVER = ("drafter", "widths", "context", "long_context", "batch_sizes", "repeats", "target_ms", *_SERVER_ONLY)
@@ -102,7 +102,7 @@ def _draw_beside(profile: Any, path: str) -> bool:
     type=int,
     help="How many times to time each pass. By default 7, or 5 on a running server, or 3 starts of llama-server.",
 )
-@o.group(o.loading, o.blocks)
+@o.group(o.loading, o.blocks, o.functions)
 @option(
     "--from-bench",
     multiple=True,

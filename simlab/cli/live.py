@@ -23,7 +23,7 @@ _DRAFTER_HELP = "A draft model, a head, mtp for the target's own head, or a draf
 @option("--check/--no-check", default=True, help="Whether to decode with no speculation too, and compare the outputs.")
 @option("--drafter-device", help="The drafter's device under --schedule async. By default it is the target's.")
 @o.group(o.one_profile, o.loading, o.prompt_reading, o.sampling, o.schedule)
-@o.group(o.keep_top, o.blocks, o.unmask_threshold, o.as_json)
+@o.group(o.keep_top, o.functions, o.blocks, o.unmask_threshold, o.as_json)
 def generate(prompt: tuple[str, ...], prompts: str | None, as_json: bool, **arguments: Any) -> None:
     """Generate text with speculative decoding, and time it.
 
@@ -59,7 +59,7 @@ def generate(prompt: tuple[str, ...], prompts: str | None, as_json: bool, **argu
 @option("--depth", type=int, help="The longest draft to record. By default it is what the policies need.")
 @option("--repeats", default=3, help="How many times each setting is timed.")
 @o.plot("the predictions beside the measurements")
-@o.group(o.loading, o.prompt_reading, o.schedule, o.keep_top, o.blocks, o.unmask_threshold, o.as_json)
+@o.group(o.loading, o.prompt_reading, o.schedule, o.keep_top, o.functions, o.blocks, o.unmask_threshold, o.as_json)
 def validate(policy: tuple[str, ...], plot: str | None, as_json: bool, **arguments: Any) -> None:
     """Measure real speedups, and set the predictions beside them.
 

@@ -224,7 +224,15 @@ blocks = group(
     ),
     option("--sub-block-size", default=8, help="The tokens of a block that a diffusion drafter works on at once."),
 )
-keep_top = option("--keep-top", default=0, metavar="N", help="Give policies the drafter's N top probabilities.")
+keep_top = option(
+    "--keep-top", default=0, metavar="N", help="Also keep the drafter's N likeliest tokens, with their probabilities."
+)
+functions = group(
+    option(
+        "--draft-logits", metavar="FILE.py:NAME", help="Your function from the drafter's logits to those to draft from."
+    ),
+    option("--signals", metavar="FILE.py:NAME", help="Your function from the drafter's hidden state to named signals."),
+)
 unmask_threshold = option(
     "--unmask-threshold", default=0.05, help="A diffusion drafter unmasks the tokens that are likelier than this."
 )

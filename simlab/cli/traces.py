@@ -9,6 +9,7 @@ import simlab
 from simlab.cli import options as o
 from simlab.cli.output import print_facts, print_json, say
 from simlab.core.errors import number_of, one_of
+from simlab.core.files import several
 from simlab.core.notes import collecting
 
 _out = o.out("TRACE", "The trace to write: Parquet, or JSON Lines if its name ends in .jsonl.")
@@ -25,6 +26,8 @@ def _announce(path: object, trace: Any) -> None:
         "measured_speedup": "measured speedup {:.3f}",
     }
     words += [pattern.format(facts[key]) for key, pattern in patterns.items() if key in facts]
+    if trace.header.temperature and trace.header.drafter:
+        words.append("its drafts are sampled" if trace.header.sampled_drafts else "its drafts are greedy")
     say(f"Wrote {path} ({'synthetic' if trace.header.synthetic else facts['kind']}): {', '.join(words)}.")
 
 
@@ -36,15 +39,17 @@ def _announce(path: object, trace: Any) -> None:
 )
 @option(
     "--drafter",
+    multiple=True,
     metavar="MODEL|URL|served",
     help="A causal, masked or Fast-dLLM v2 model, a head, mtp for the target's own, a second server, or served for the "
-    "server's own. N-gram drafters need none.",
+    "server's own. N-gram drafters need none. Repeatable: the target runs once, and each gets a trace.",
 )
 @option("--prompts", metavar="FILE", help=o.PROMPTS_HELP)
 @option(
     "--completions",
     metavar="FILE",
-    help="Prompts with outputs that you already have, or a trace. The target then runs only for a head.",
+    help="Prompts with outputs that you already have, or a trace. "
+    "The target then only reads them, for a head or for sampled drafts.",
 )
 @option(
     "--max-new-tokens",
@@ -58,7 +63,8 @@ def _announce(path: object, trace: Any) -> None:
     help="How many prompts, or start positions of a block drafter, go in one pass. A server gets at most this many "
     "requests at once, and by default 8.",
 )
-@o.group(_out, o.loading, o.prompt_reading, o.sampling, o.keep_top, o.blocks)
+@o.out("TRACE|DIR", "The trace to write, as Parquet or .jsonl. With several drafters it is a folder.")
+@o.group(o.loading, o.prompt_reading, o.sampling, o.keep_top, o.functions, o.blocks)
 @o.numbers(
     float,
     "--unmask-threshold",
@@ -90,15 +96,16 @@ def record(**arguments: Any) -> None:
       simlab record --target openai-community/gpt2 --drafter distilbert/distilgpt2 \\
         --prompts prompts.txt --out gpt2.parquet
     """
-    from simlab.recording.from_url import uses_server
+    from simlab.recording.entry import recorder_for
 
-    arguments = o.with_server_flags(arguments)
-    if uses_server(arguments["target"], arguments["drafter"]):
-        given = o.taken_by(simlab.record_server, o.given(arguments), "a server")
-        traces = [simlab.record_server(given.pop("target", None), progress=True, **given)]
-    elif o.uses_gguf(arguments):
-        traces = [simlab.record_gguf(progress=True, **o.for_gguf(simlab.record_gguf, arguments))]
+    arguments, drafters = o.with_server_flags(arguments), arguments["drafter"]
+    arguments["drafter"] = list(drafters) if len(drafters) > 1 else next(iter(drafters), None)
+    if recorder := recorder_for(arguments["target"], arguments["drafter"]):
+        subject = "a server" if recorder is simlab.record_server else "GGUF files"
+        given = o.taken_by(recorder, o.given(arguments), subject)
+        traces = several(simlab.record(given.pop("target", None), progress=True, **given))
     else:
+        o.uses_gguf(arguments)  # This refuses llama-server's options.
         taken = o.taken_by(simlab.record_thresholds, arguments, "models that run here")
         traces = simlab.record_thresholds(progress=True, **taken)
     for trace in traces:
@@ -227,18 +234,24 @@ def synth(out: str, **arguments: Any) -> None:
 @option("--share", type=float, help="Keep this share of the prompts, drawn at random.")
 @option("--rest", is_flag=True, help="Keep the prompts that --share leaves, under the same seed.")
 @option("--seed", default=0, help="The seed for the random draws.")
+@option(
+    "--vocabulary", metavar="FILE|N", help="Let the drafter draft only the token ids in this file, or those below N."
+)
 @_out
-def select(trace: str, groups: tuple[str, ...], share: float | None, rest: bool, seed: int, out: str) -> None:
-    """Copy some of a trace's requests into a new trace.
+def select(
+    trace: str, groups: tuple[str, ...], share: float | None, rest: bool, seed: int, vocabulary: str | None, out: str
+) -> None:
+    """Copy some of a trace's requests, or of its drafter's vocabulary, into a new trace.
 
-    Use it to keep one group of requests, or to fit a policy on some prompts and test it on the rest.
+    Use it to keep one group of requests, to fit a policy on some prompts and test it on the rest, or to see what a
+    smaller draft vocabulary would do.
 
     \b
     Example:
       simlab select smollm2-1.7b-135m --share 0.5 --out train.parquet
     """
-    if share is None and (rest or not groups):
-        raise click.UsageError("Give --share." if rest else "Give --group or --share.")
+    if share is None and (rest or not (groups or vocabulary)):
+        raise click.UsageError("Give --share." if rest else "Give --group, --share or --vocabulary.")
     part = simlab.load_trace(trace)
     if groups:
         known = simlab.trace_info(part)["groups"]
@@ -247,5 +260,7 @@ def select(trace: str, groups: tuple[str, ...], share: float | None, rest: bool,
         part = part.select(lambda request: request["group"] in groups)
     if share is not None:
         part = part.split(share, seed)[rest]
+    if vocabulary:
+        part = simlab.cut_vocabulary(part, int(vocabulary) if vocabulary.isdecimal() else vocabulary)
     part.save(out)
     say(f"Wrote {out}: {number_of(len(part), 'request')}.")

@@ -196,6 +196,8 @@ def _accepted(echoes: list[_Echo | None], names: list[str], source: Path) -> lis
 
 def read_completions(requests: list[Prompt], source: Path, encoder: PromptEncoder, eos: list[int]) -> list[Completion]:
     """Return the ids of each request's prompt, and of what the model wrote after it."""
+    if any(request.later_turns for request in requests):
+        notify("later-turns-dropped", f"{source}: a record has one output, so only its first turn is used.", source)
     finder, names, saved, echoes = _Echoes(encoder, eos), [], [], []
     for request in requests:
         where, fields = f"{source}, request '{request.id}'", request.fields | chats.first_choice(request.fields)

@@ -31,7 +31,8 @@ MAX_ENGINE_NGRAM = 1024  # This is llama.cpp's own limit.
 MAX_CORPUS_TOKENS = 2**24
 MAX_STACK_DRAFTERS = 8
 MAX_GRID_DRAFTERS = 10_000
-MAX_SIGNAL_WIDTH = 256
+MAX_KEPT_TOP = 256
+MAX_RECORDED_DRAFTERS = 64
 MAX_SIGNAL_NUMBERS = 4096  # This is for all the signals of one drafted token together.
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from simlab.core import chats
 from simlab.core.errors import SimlabError, public, suggest
 from simlab.core.files import PathLike, guarded, lines, plain_name
+from simlab.core.limits import MAX_CHAT_TURNS, check_range
 from simlab.core.notes import notify
 from simlab.core.paragraphs import text_prompts
 from simlab.core.records import (
@@ -62,6 +63,7 @@ class Prompt:
     content: Content
     group: str | None = None
     fields: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # These are its record's fields.
+    later_turns: tuple[str, ...] = ()  # The user says each of these after an answer.
 
 
 Prompts = PathLike | Sequence[Prompt | str | dict[str, Any]]
@@ -195,19 +197,20 @@ def _fields(raw: dict[str, Any], wanted: Sequence[str]) -> dict[str, Any]:
     return fields | inner
 
 
-def _content(value: Any, name: str | None, where: str) -> Content:
+def _turns(value: Any, name: str | None, where: str) -> tuple[Content, tuple[str, ...]]:
+    """Return a field's prompt, and the user's later turns."""
     if name in _LIST_FIELDS and isinstance(value, str) and value.startswith("["):
         value = as_list(value) or parse_json(value, where)  # The parser's error says what is wrong.
+    later: list[str] = []
     if isinstance(value, list) and value:
         if all(isinstance(item, str) for item in value):
-            if len(value) > 1:
-                notify("later-turns-dropped", "Only the first turn of a prompt with several turns is used.")
-            value = value[0]
+            check_range(f"{where}: the number of turns", len(value), 1, MAX_CHAT_TURNS)
+            value, *later = value
         elif all(type(item) is int and item >= 0 for item in value):
-            return value
+            return value, ()
         elif all(map(chats.is_message, value)):
             if messages := _messages(value, where):
-                return messages
+                return messages, ()
         elif all("type" in chats.lowered(item) for item in value):
             value = chats.text_of(value)
     if not isinstance(value, str) or not value.strip():
@@ -215,7 +218,7 @@ def _content(value: Any, name: str | None, where: str) -> Content:
             f"{where}: the prompt is {value!r:.60}. It must be text, a list of turns, "
             "a list of messages with 'role' and 'content', or token ids, and not empty."
         )
-    return value
+    return value, tuple(filter(str.strip, later))
 
 
 def _fill(template: str, fields: dict[str, Any], where: str) -> str:
@@ -270,7 +273,8 @@ def _prompt(number: int, record: Record, wanted: Sequence[str], template: str | 
         raise SimlabError(
             f"{where}: no field {' or '.join(wanted[:5])}. Name one with --field. {suggest(wanted[0], raw)}"
         )
-    content = None if source is None and template is not None else _content(fields.get(source or ""), source, where)
+    is_all_template = source is None and template is not None
+    content, later = (None, ()) if is_all_template else _turns(fields.get(source or ""), source, where)
     placed = [field_name(name) for name in _PLACEHOLDER.findall(template or "{prompt}")]
     if content and source and len(wanted) > 1 and "prompt" in placed:  # With --field, only that one part is taken.
         content = _joined(content, {name: value for name, value in fields.items() if name not in placed}, source)
@@ -281,7 +285,11 @@ def _prompt(number: int, record: Record, wanted: Sequence[str], template: str | 
     assert content is not None
     name, group = (fields.get(first(names) or "") for names in (_ID_FIELDS, _GROUP_FIELDS))
     return Prompt(
-        str(number if name is None else name).strip(), content, None if group is None else str(group).strip(), fields
+        str(number if name is None else name).strip(),
+        content,
+        None if group is None else str(group).strip(),
+        fields,
+        later,
     )
 
 

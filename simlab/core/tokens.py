@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from typing import Any, Protocol
@@ -97,6 +98,14 @@ class PromptEncoder:
         ending = split_turn(render, [question, {"role": "assistant", "content": MARK}])[1].partition(MARK)[2]
         return text.removesuffix(ending)
 
+    def next_turn(self, prompt: Prompt, answer: list[int]) -> Prompt:
+        """Return the chat so far with the user's next turn. As in Spec-Bench, the answer goes back in as text."""
+        content: Any = prompt.content
+        chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        said = {"assistant": _decode(self.model.tokenizer, answer).strip(), "user": prompt.later_turns[0]}
+        messages = [*chat, *({"role": role, "content": text} for role, text in said.items())]
+        return replace(prompt, content=messages, later_turns=prompt.later_turns[1:])
+
     def encode(self, prompt: Prompt) -> list[int]:
         tokenizer, name = self.model.tokenizer, self.model.name
         content: Any = prompt.content
@@ -121,7 +130,7 @@ class PromptEncoder:
 
 def check_same_tokenizer(target: Tokenized, drafter: Tokenized) -> None:
     """Refuse a pair whose ids mean different text. Padding and added special tokens may differ."""
-    if target is drafter:
+    if target is drafter or target.tokenizer is drafter.tokenizer:
         return
     added = set(target.tokenizer.added_tokens_decoder) & set(drafter.tokenizer.added_tokens_decoder)
     ours, theirs = ({i: text for text, i in model.tokenizer.get_vocab().items()} for model in (target, drafter))

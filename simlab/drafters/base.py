@@ -72,6 +72,7 @@ class DrafterTraits(NamedTuple):
     right_by_position: bool = False  # The drafter is right or wrong at a position whichever round gets there.
     drafts_first_token: bool = True  # The drafter offers a draft in a request's first round.
     trees: tuple[TreeShape, ...] | None = None  # These shapes were recorded. None means that it cannot grow trees.
+    own_signals: tuple[str, ...] = ()  # A function of the user's gave these signals, at a cost of its own.
     tree: Tree | None = None  # The drafter drafts this tree in every round, in place of a chain.
 
     @property

@@ -14,6 +14,7 @@ from simlab.policies import Setting
 from simlab.traces import Header, RowGroup
 from simlab.traces.forms import form_of
 from simlab.traces.forms.proposals import PROPOSAL
+from simlab.traces.header import USUAL_SIGNALS
 from simlab.traces.row_group import offsets_of
 
 RECORDED = "recorded"  # Specs use this name for a trace's own drafter.
@@ -34,7 +35,8 @@ class RecordedDrafter(Drafter):
 
     @cached_property
     def traits(self) -> DrafterTraits:
-        return DrafterTraits(model=self.header.drafter, depth=self.header.depth)
+        own = tuple(name for name in self.header.signals if name in str(self.header.get("own_signals", "")).split())
+        return DrafterTraits(model=self.header.drafter, depth=self.header.depth, own_signals=own)
 
     @property
     def has_table(self) -> bool:
@@ -53,9 +55,22 @@ class RecordedDrafter(Drafter):
         return self.header.signals
 
     def _how_to_get(self, signal: str) -> str:
-        if signal == "top_probs":
-            return "Record again with --keep-top N."
-        return f"Record it with `simlab record`. {suggest(signal, self.signals) if self.signals else ''}".strip()
+        if self.header.get("draft_vocabulary"):
+            return "A smaller vocabulary changes every signal. Record it for real, with --draft-logits."
+        if signal in ("top_probs", "top_ids"):
+            return "Give --keep-top N to `simlab record`, or to a live run."
+        if signal in USUAL_SIGNALS:
+            return "`simlab record` stores it for a Hugging Face drafter."
+        own = "For a signal of your own, give --signals FILE.py:NAME to `simlab record`, or to a live run."
+        return f"{suggest(signal, self.signals)} {own}" if self.signals else own
+
+    def estimates(self, setting: Setting) -> bool:
+        return bool(self.header.get("guessed_drafts"))
+
+    def caveats(self, settings: list[Setting]) -> list[str]:
+        if not (guessed := self.header.get("guessed_drafts")):
+            return []
+        return [f"With the smaller vocabulary, {guessed:,} drafts are not known and count as wrong. It may do better."]
 
     def signal_columns(self, signal: str) -> list[str]:
         return form_of(self.header).signal_columns(signal)

@@ -134,8 +134,11 @@ class RecordedHead(RecordedDrafter):
 
     def caveats(self, settings: list[Setting]) -> list[str]:
         if not (length := self.traits.engine_length):
-            return []
-        notes, caps = [], (setting.values.get("k", setting.values.get("max")) for setting in settings)
+            return super().caveats(settings)
+        notes, caps = (
+            super().caveats(settings),
+            (setting.values.get("k", setting.values.get("max")) for setting in settings),
+        )
         if not self.header.get("causal_block") and any(cap and cap < length for cap in caps):
             held = [width for width in self._form.widths if width < self.width]
             fix = f"give --drafter recorded:width={' or '.join(map(str, held))}" if held else "use a lower --block-size"

@@ -84,6 +84,7 @@ class Stacked(Drafter):
             model=main.model,
             vocab_sizes=main.vocab_sizes,
             depth=main.depth,
+            own_signals=main.own_signals,
             longest=max(filter(None, (drafter.traits.longest for drafter in self.parts)), default=None),
             engine_length=max(filter(None, self.lengths), default=None),
             sampled=main.sampled,

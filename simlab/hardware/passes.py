@@ -31,6 +31,7 @@ class Charges(NamedTuple):
     plain: bool = False
     tree: TreeShape | None = None
     method: str = ""
+    reads_own_signals: bool = False
 
 
 class Passes(NamedTuple):
@@ -150,6 +151,11 @@ class _DrafterPasses:
                 unseen = min(self.target.spread.token_steps * size, 1) * (tree.topk - 1) / _UNTIMED_FACTOR
                 rows = ranged(rows[FIGURE], 0, max(_UNTIMED_FACTOR * rows[FIGURE], unseen))
             pass_ms = pass_ms + (tree.steps - 1) / tree.steps * self.lone_ms * rows
+        if self.charges.reads_own_signals and profile.own_signal_ms is None:
+            self.untimed.append("your function of signals")  # It may cost as much as the drafter itself.
+            pass_ms = pass_ms * ranged(1, 1, 2)
+        elif self.charges.reads_own_signals:
+            pass_ms = pass_ms + profile.own_signal_ms * ranged(1, 1, size)
         return pass_ms * self.error
 
     def catchup_ms(self) -> np.ndarray:

@@ -83,6 +83,7 @@ class DrafterTimes(BaseModel):
     draft_ms: _DraftTime | None = None
     draft_round_ms: _Extra = 0.0
     backlog_ms: _Extra = 0.0
+    own_signal_ms: _Extra | None = None
     catchup_ms: dict[_Count, _DraftTime] = {}
     width_factor: dict[_Count, _Time] = {}
     topk_factor: dict[_Count, _Time] = {}

@@ -21,7 +21,7 @@ from simlab.policies.user.translation import NotCompiled, Program, as_constant, 
 
 _Setting = TypeVar("_Setting", bound=Setting)
 _Result = TypeVar("_Result")
-_OF_THE_DISTRIBUTION = {"entropy", "top10_mass", "top_probs"}  # These are the same whichever token is drawn.
+_OF_THE_DISTRIBUTION = {"entropy", "top10_mass", "top_probs", "top_ids"}  # These are the same whichever token is drawn.
 NEEDS_LOAD = "it shares a budget among the requests of a batch, which only `simlab load` runs."
 
 

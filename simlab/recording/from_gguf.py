@@ -3,6 +3,7 @@
 import math
 import time
 from pathlib import Path
+from typing import Any
 
 from simlab.core.errors import SimlabError, public
 from simlab.core.files import PathLike, guarded, reserve
@@ -13,7 +14,7 @@ from simlab.engines.llamacpp.models import Models, ServerTokenizer
 from simlab.recording.journal import Journal, destination
 from simlab.recording.plan import DEFAULT_NEW_TOKENS, origin_of
 from simlab.recording.stages import ServerRecording, Workload
-from simlab.traces import Trace
+from simlab.traces import Trace, TraceLike
 
 
 class GgufRecording(ServerRecording):
@@ -59,6 +60,22 @@ class GgufRecording(ServerRecording):
             self.check_room(tokenizer.server)
             self.run(journal, "output", self.completing(tokenizer), 1, enough_s, least)
 
+    def saved_outputs(
+        self,
+        journal: Journal,
+        source: TraceLike,
+        reading: dict[str, Any],
+        max_new_tokens: int | None,
+        shard: str | None,
+    ) -> None:
+        """Take outputs that exist already. The target's server only tokenises."""
+        with self.models.serve(deadline_s=self._deadline_s) as server:
+            tokenizer = ServerTokenizer(server, self.models.target, self.models.flags)
+            work = self.take_completions(tokenizer, source, reading, max_new_tokens)
+            self.keep_shard(shard)
+            self.check_room(tokenizer.server)
+            self.run(journal, "output", work)
+
     def drafts(self, journal: Journal, enough_s: float = math.inf, least: int = 1) -> None:
         drafter = self.models.drafter
         if not (drafter and self.models.has_draft_model) or all(journal.has("drafts", item) for item in self.items):
@@ -75,6 +92,7 @@ def record_gguf(
     prompts: Prompts | None = None,
     *,
     out: PathLike | None = None,
+    completions: TraceLike | None = None,
     llamacpp: PathLike | None = None,
     server_flags: ServerFlags = (),
     max_new_tokens: int | None = None,
@@ -97,9 +115,12 @@ def record_gguf(
     """
     budget = DEFAULT_NEW_TOKENS if max_new_tokens is None else max_new_tokens
     workload = Workload(budget, chat, chat_template_kwargs, temperature, top_p, top_k, seed)
-    if prompts is None:
-        raise SimlabError("Give --prompts.")
-    parsed = read_prompts(prompts, field=field, template=template, limit=limit)
+    if (prompts is None) == (completions is None):
+        raise SimlabError("Give --prompts, or else --completions, which holds its own prompts.")
+    if target is None:
+        raise SimlabError("With GGUF files, give --target too: its tokenizer is needed, though it generates nothing.")
+    reading: dict[str, Any] = {"field": field, "template": template, "limit": limit}
+    parsed = [] if prompts is None else read_prompts(prompts, **reading)
     models = Models(target, drafter, llamacpp, server_flags)
     if models.has_head:
         raise SimlabError(
@@ -107,12 +128,15 @@ def record_gguf(
             "record what it accepts, start llama-server with it, and give --target URL --drafter served."
         )
     recording = GgufRecording(models, workload, depth, progress)
-    recording.header |= origin_of(prompts)
+    recording.header |= origin_of(prompts or ())
     with destination(out) as (path, folder):
         reserve(path)
         with recording.journal(folder) as journal:
             models.check_pair()
-            recording.outputs(journal, parsed, shard)
+            if completions is None:
+                recording.outputs(journal, parsed, shard)
+            else:
+                recording.saved_outputs(journal, completions, reading, max_new_tokens, shard)
             recording.drafts(journal)
             trace = recording.trace(journal, path.name if out is None else str(path))
             if out is not None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ from simlab.engines.llamacpp.models import Models, ServerTokenizer
 from simlab.engines.remote.client import is_url
 from simlab.engines.remote.server import LlamaCppServer, RemoteServer, ServerPrompt, connect, found
 from simlab.engines.remote.tokenizer import RemoteTokenizer
-from simlab.recording import saved
 from simlab.recording.journal import Journal, destination
 from simlab.recording.plan import DEFAULT_NEW_TOKENS, Item, origin_of
 from simlab.recording.served_drafter import SERVED, served_drafter
@@ -51,7 +50,7 @@ class UrlRecording(ServerRecording):
 
     def take_prompts(self, prompts: list[Prompt]) -> Work:
         """Make the items, and return the work of the stage "output"."""
-        encoder, self.eos = self.encode(self.tokenizer, prompts), self.tokenizer.eos
+        encoder, self.eos = self.encode(self.tokenizer, prompts), [*self.tokenizer.eos]
         has_text = any(not isinstance(prompt.content[0], int) for prompt in prompts)
         if has_text and self.workload.chat is None and not encoder.uses_template:
             text = f"'{self.server.name}' offers no chat template, so the prompts are sent as plain text."
@@ -59,12 +58,12 @@ class UrlRecording(ServerRecording):
         self.server.client.silent_s += self.workload.max_new_tokens  # A reply comes only when it is whole.
         if self.server.takes_ids:
             return self.completing(self.tokenizer)
-        by_id = {prompt.id: prompt for prompt in prompts}
-        return lambda item: self._complete_text(encoder, by_id[item.id], item)
+        return partial(self._complete_text, encoder)
 
-    def _complete_text(self, encoder: PromptEncoder, prompt: Prompt, item: Item) -> dict[str, Any]:
+    def _complete_text(self, encoder: PromptEncoder, item: Item) -> dict[str, Any]:
         """Complete a prompt on a server that takes no ids, and that may give none."""
         server, budget, fields = self.server, self.workload.max_new_tokens, self.workload.request_fields(item.id)
+        prompt = item.source or Prompt(item.id, item.prompt)
         content: Any = prompt.content
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         sent: ServerPrompt
@@ -89,20 +88,6 @@ class UrlRecording(ServerRecording):
         result = self.output_fields(self.tokenizer, item, output, stopped) | {"retokenised": not reply.tokens}
         read = found(reply.fields, "usage", "prompt_tokens")
         return result | ({"server_prompt_tokens": read} if read and read != len(item.prompt) else {})
-
-    def take_completions(
-        self, source: TraceLike, reading: dict[str, Any], max_new_tokens: int | None, names_target: bool
-    ) -> Work:
-        """Make the items from outputs that exist already, and return the work of the stage "output"."""
-        chat = {"chat": self.workload.chat, "chat_template_kwargs": self.workload.chat_template_kwargs}
-        trace = saved.as_trace(source)
-        given = saved.outputs(trace or source, self.tokenizer, self.tokenizer.eos, reading, chat, max_new_tokens)
-        self.items, self.eos = given.items, given.eos
-        self.workload = replace(self.workload, max_new_tokens=given.max_new_tokens)
-        self.header |= given.origin | {"max_new_tokens": given.max_new_tokens}
-        if trace and not names_target:
-            self.header["target"] = trace.header.target
-        return lambda item: self.output_fields(self.tokenizer, item, item.output, False)
 
     def use_draft_server(self, drafter: RemoteTokenizer) -> Work:
         work, server = self.drafting(drafter), drafter.server
@@ -165,7 +150,7 @@ def _with_local_drafts(outputs: Trace, model: Any, folder: Path, **options: Any)
     from simlab.recording.recorder import record_thresholds
 
     path = folder / "drafts.parquet"
-    [drafted] = record_thresholds(None, model, completions=outputs, out=path, **options)
+    [drafted] = record_thresholds(None, model, completions=outputs, out=path, draft_sampling="greedy", **options)
     theirs, ours = drafted.header.fields(), outputs.header.fields()
     header = {key: value for key, value in theirs.items() if key != "completions"}
     header |= {key: value for key, value in ours.items() if key not in ("kind", "token_text", "versions")}
@@ -216,6 +201,8 @@ def record_server(
     dtype: str = "auto",
     device: str = "auto",
     keep_top: int = 0,
+    draft_logits: Any = None,
+    signals: Any = None,
     trees: Trees = (),
     llamacpp: PathLike | None = None,
     server_flags: ServerFlags = (),
@@ -239,8 +226,11 @@ def record_server(
         )
     if method and drafter != SERVED:
         raise SimlabError("--method says which kind of drafter the server runs, so it goes with --drafter served.")
-    if (keep_top or trees or (dtype, device) != ("auto", "auto")) and not is_local:
-        raise SimlabError("--dtype, --device, --keep-top and --tree go with a Hugging Face drafter that runs here.")
+    if (keep_top or trees or draft_logits or signals or (dtype, device) != ("auto", "auto")) and not is_local:
+        raise SimlabError(
+            "--dtype, --device, --keep-top, --tree, --draft-logits and --signals go with a Hugging Face drafter that "
+            "runs here."
+        )
     if (llamacpp or server_flags) and not is_gguf(drafter):
         raise SimlabError("llama-server's options go with a --drafter that is a GGUF file.")
     if drafter == "mtp" or (is_gguf(drafter) and Gguf.read(drafter).head_method):
@@ -266,7 +256,7 @@ def record_server(
             recording.header |= origin_of(prompts or ())
             recording.check_room(server)
         else:
-            outputs = recording.take_completions(completions, reading, max_new_tokens, target is not None)
+            outputs = recording.take_completions(ids, completions, reading, max_new_tokens)
         recording.keep_shard(shard)
 
         drafts = None
@@ -293,6 +283,7 @@ def record_server(
         trace = recording.trace(journal, path.name if out is None else str(path))
         if model:
             options = {"depth": depth, "batch_size": batch_size, "keep_top": keep_top, "trees": trees}
+            options |= {"draft_logits": draft_logits, "signals": signals}
             trace = _with_local_drafts(trace, model, folder, progress=progress, **options)
         _report(trace, server)
         if out is not None:

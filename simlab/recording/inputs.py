@@ -1,7 +1,11 @@
 """Reads the requests of a recording: prompts for the target to complete, or outputs that were already made."""
 
-from dataclasses import dataclass, field
+import contextlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
 
 from simlab.core.errors import SimlabError
 from simlab.core.notes import notify
@@ -10,6 +14,7 @@ from simlab.core.tokens import PromptEncoder
 from simlab.recording import saved
 from simlab.recording.drafters import kind_of
 from simlab.recording.models.model import Model
+from simlab.recording.models.sampling import Sampling
 from simlab.recording.plan import DEFAULT_NEW_TOKENS, Item, origin_of
 from simlab.traces import TraceLike
 
@@ -24,6 +29,40 @@ class Inputs:
     eos: list[int]
     max_new_tokens: int
     origin: dict[str, Any] = field(default_factory=dict)  # These header fields tell of the requests and the target.
+    encoder: PromptEncoder | None = None  # This encodes the later turns of prompts that are still to be completed.
+    draft_sampling: str | None = None  # The drafter of the trace that the outputs came from drafted like this.
+
+    def sampling(self, asked: Sampling) -> Sampling:
+        """Return the sampling that gave the outputs. A trace says so itself, and then only the seed may differ."""
+        if not self.origin.get("temperature"):
+            return asked
+        keys = ("temperature", "top_p", "top_k", "seed")
+        stated = Sampling(**{key: self.origin[key] for key in keys if key in self.origin})
+        if asked.temperature and replace(asked, seed=stated.seed) != stated:
+            raise SimlabError(
+                f"The outputs were sampled at --temperature {stated.temperature:g}, --top-p {stated.top_p:g} and "
+                f"--top-k {stated.top_k}. Leave those options out."
+            )
+        return replace(stated, seed=asked.seed or stated.seed)
+
+    def sampled_by(self, target: Model | None, dtype: str, device: str) -> Model:
+        """Return the target, whose probabilities sampled drafts need. One that only a trace names is not downloaded."""
+        if target is None and self.target and _is_at_hand(self.target):
+            return self.vocabulary if self.vocabulary.source == self.target else Model(self.target, dtype, device)
+        if target is None:
+            raise SimlabError(
+                "The outputs were sampled, and sampled drafts need the target's probabilities along them. Give "
+                "--target, which then reads each output once, or give --draft-sampling greedy, which is accepted "
+                "less often."
+            )
+        return target
+
+
+def _is_at_hand(name: str) -> bool:
+    files = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+    with contextlib.suppress(ValueError, OSError):  # The name may be neither a folder's nor a Hub's.
+        return Path(name).is_dir() or any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+    return False
 
 
 def _target_fields(target: Model) -> dict[str, Any]:
@@ -38,14 +77,14 @@ def to_complete(
     if target.is_masked or target.is_fast_dllm or target.config.is_encoder_decoder:
         raise SimlabError(f"'{target.name}' is no causal language model, so it cannot be the target.")
     encoder = PromptEncoder(target, **chat)
-    items = [Item(prompt.id, prompt.group, encoder.encode(prompt)) for prompt in parsed]
+    items = [Item.of(prompt, encoder) for prompt in parsed]
     origin = origin_of(prompts) | encoder.header_fields() | _target_fields(target)
-    return Inputs(items, target.name, target, target.eos, max_new_tokens or DEFAULT_NEW_TOKENS, origin)
+    return Inputs(items, target.name, target, target.eos, max_new_tokens or DEFAULT_NEW_TOKENS, origin, encoder)
 
 
 def can_replace_target(drafter: Model | None) -> bool:
     """Say whether completions can be recorded with this drafter alone, without any part of the target."""
-    kind = drafter and kind_of(drafter)
+    kind = drafter and drafter.has_tokenizer and kind_of(drafter)
     return bool(kind and kind.has_target_tokenizer and not kind.needs_target)
 
 
@@ -71,13 +110,15 @@ def _vocabulary_owner(target: Model | None, drafter: Model | None) -> Model:
 def completed(
     source: TraceLike,
     target: Model | None,
-    drafter: Model | None,
+    drafters: list[Model],
     reading: dict[str, Any],
     chat: dict[str, Any],
     max_new_tokens: int | None,
 ) -> Inputs:
     """Return requests whose outputs already exist, from a trace or from a file of completions."""
     trace = saved.as_trace(source)
+    # If any drafter cannot stand in for the target, none does.
+    drafter = min(drafters, key=can_replace_target, default=None)
     name = target.name if target else trace.header.target if trace else None
     if trace and target is None and name and not can_replace_target(drafter):
         target = Model(name, drafter.dtype, drafter.device) if drafter else Model(name)
@@ -89,4 +130,14 @@ def completed(
         origin |= _target_fields(vocabulary)
     elif trace:
         origin |= {key: value for key, value in trace.header.fields().items() if key in TARGET_KEYS}
-    return Inputs(items, name, vocabulary, eos, budget, origin)
+    has_drafts = trace is not None and trace.header.kind in ("autoregressive", "head")
+    return Inputs(
+        items,
+        name,
+        vocabulary,
+        eos,
+        budget,
+        origin,
+        None,
+        trace.header.draft_sampling if trace and has_drafts else None,
+    )

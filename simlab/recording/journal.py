@@ -34,14 +34,15 @@ _REQUEST_FILE = re.compile(r".+-[0-9a-f]{24}\.(json|npz)")
 
 
 @contextlib.contextmanager
-def destination(out: PathLike | None) -> Iterator[tuple[Path, Path]]:
+def destination(out: PathLike | None, resumes: bool = True) -> Iterator[tuple[Path, Path]]:
     """Yield the path of a recording's trace, and its journal's folder. All names of one trace share a folder.
 
-    With no `out`, or where that is a pipe, the journal lasts only as long as the `with` block.
+    With no `out`, where that is a pipe, or unless it `resumes`, the journal lasts only as long as the `with` block.
     """
     with scratch_folder() as scratch:
         path = scratch / "trace" if out is None else Path(out)
-        beside = scratch / "trace" if is_stream(path) else Path(os.path.realpath(path)) if path.is_symlink() else path
+        real = Path(os.path.realpath(path)) if path.is_symlink() else path
+        beside = real if resumes and not is_stream(path) else scratch / "trace"
         yield path, beside.with_name(f"{beside.name}.partial")
 
 
@@ -103,6 +104,9 @@ class Journal:
     def has(self, name: str, item: Item) -> bool:
         return self._path(name, item).exists()
 
+    def has_support(self, item: Item) -> bool:
+        return self._path("support", item, ".npz").exists()
+
     def left(self, stage: str, items: list[Item]) -> list[Item]:
         """Return the requests that have not been through this stage."""
         left = [item for item in items if not self.has(stage, item)]
@@ -113,6 +117,8 @@ class Journal:
 
     def read(self, name: str, item: Item | None = None) -> Any:
         path = self._path(name, item)
+        if item is None:
+            self._written.add(path.name)
         with unwatched():
             return parse_json(read_text(path), str(path)) if path.exists() else None
 

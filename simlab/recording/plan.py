@@ -1,9 +1,10 @@
 """The requests that a recording works on, and its settings."""
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from simlab.core.errors import SimlabError
-from simlab.core.files import plain_name
-from simlab.core.prompts import Prompts
+from simlab.core.files import PathLike, plain_name
+from simlab.core.limits import MAX_RECORDED_DRAFTERS, check_range
+from simlab.core.prompts import Prompt, Prompts
+from simlab.core.tokens import PromptEncoder
 
 if TYPE_CHECKING:
     from simlab.recording.models.sampling import Sampling
@@ -27,9 +30,7 @@ class Plan:
     max_new_tokens: int
     depth: int
     eos: list[int]
-    vocab_size: int  # This is the target's size. A drafter's extra padding ids are cut off.
     sampling: "Sampling"
-    keep_top: int
     batch_size: int
 
     def rows(self, usual: int) -> int:
@@ -49,6 +50,18 @@ class Item:
     group: str | None
     prompt: list[int]
     output: list[int] = field(default_factory=list)
+    turn: int = 1  # This counts the turns of a chat that the recording itself leads.
+    source: Prompt | None = None  # The prompt's ids were made from this.
+
+    @classmethod
+    def of(cls, prompt: Prompt, encoder: PromptEncoder, turn: int = 1) -> "Item":
+        name = prompt.id if turn == 1 else f"{prompt.id}/{turn}"
+        return cls(name, prompt.group, encoder.encode(prompt), [], turn, prompt)
+
+    def fields(self) -> dict[str, Any]:
+        """Return the request's own fields, in the open form."""
+        fields = {"id": self.id, "group": self.group, "prompt": self.prompt, "output": self.output}
+        return fields | {"turn": self.turn} if self.turn > 1 else fields
 
     @cached_property
     def key(self) -> str:
@@ -61,6 +74,24 @@ SupportOf = Callable[[Item], Support]
 Recorded = Iterator[tuple[Item, dict[str, Any]]]  # Each item comes with the drafter's fields, in the open form.
 
 
+def turn_by_turn(
+    items: list[Item], encoder: PromptEncoder | None, eos: list[int], complete: Callable[[list[Item]], list[Item]]
+) -> list[Item]:
+    """Return the requests of every turn of these prompts, chat by chat. A turn's prompt holds the earlier answers.
+
+    `complete` gives the items of one turn their outputs, and returns those that it had time for.
+    """
+    chats = {item.source.id if item.source else item.id: list[Item]() for item in items}
+    while items:
+        answered, items = complete(items), []
+        for item in answered:
+            chats[item.source.id if item.source else item.id].append(item)
+            if encoder and item.source and item.source.later_turns:
+                answer = [token for token in item.output if token not in eos]
+                items.append(Item.of(encoder.next_turn(item.source, answer), encoder, item.turn + 1))
+    return [item for chat in chats.values() for item in chat]
+
+
 def drafted_ids(fields: Any) -> Iterator[int]:
     """Yield the ids of every list named `draft`, at any depth in a request's fields."""
     if isinstance(fields, dict):
@@ -68,6 +99,37 @@ def drafted_ids(fields: Any) -> Iterator[int]:
     for part in fields.values() if isinstance(fields, dict) else fields:
         if isinstance(part, dict) or (isinstance(part, list) and part and isinstance(part[0], dict)):
             yield from drafted_ids(part)
+
+
+# A drafter is a model's name, folder or file, a URL, or a model in memory. Several come as a list, or by name.
+Drafters = Any
+
+
+def named_drafters(drafters: Drafters) -> dict[str, Any]:
+    """Return several drafters by names that differ and that can name a file. For a single one, return nothing."""
+    if not isinstance(drafters, Mapping | list | tuple):
+        return {}
+    check_range("The number of drafters", len(drafters), 1, MAX_RECORDED_DRAFTERS)
+    named: dict[str, Any] = {}
+    for key, drafter in drafters.items() if isinstance(drafters, Mapping) else zip(drafters, drafters):
+        if drafter is None:
+            raise SimlabError("None is no drafter. Any trace serves the drafters that need no model.")
+        if not isinstance(key, str | Path):
+            key = getattr(key, "name", None) or f"{getattr(key, 'name_or_path', '') or type(key).__name__} in memory"
+        stem = Path(str(key)).name.rpartition("@")[2].removesuffix(".gguf")  # A URL's password is left out.
+        stem = re.sub(r"[^\w.]+", "-", stem).strip("-.")[:100] or "drafter"
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        named[next(name for name in names if name.lower() not in map(str.lower, named))] = drafter
+    return named
+
+
+def trace_paths(out: PathLike | None, names: Iterable[str]) -> dict[str, Path]:
+    """Return where each of several drafters' traces goes, if they are to be saved."""
+    if out is None:
+        return {}
+    if plain_name(out).suffix.lower() in (".parquet", ".jsonl") or (Path(out).exists() and not Path(out).is_dir()):
+        raise SimlabError(f"Several drafters give a trace each, so --out is a folder, and not the file {out}.")
+    return {name: Path(out, f"{name}.parquet") for name in names}
 
 
 def origin_of(prompts: Prompts) -> dict[str, Any]:
@@ -81,7 +143,9 @@ def shard_of(items: list[Item], shard: str) -> tuple[list[Item], dict[str, Any]]
     if not match or int(match[1]) >= int(match[2]):
         raise SimlabError(f"--shard is i/n with i from 0 to n - 1, such as 0/8, but is '{shard}'.")
     index, count = int(match[1]), int(match[2])
-    if count > len(items):
-        raise SimlabError(f"--shard {shard}: there are only {len(items)} prompts, so some shards would be empty.")
+    chats = [number - 1 for number in itertools.accumulate(int(item.turn == 1 or item is items[0]) for item in items)]
+    if count > chats[-1] + 1:
+        raise SimlabError(f"--shard {shard}: there are only {chats[-1] + 1} prompts, so some shards would be empty.")
     whole = Item("", None, [int(item.key, 16) for item in items]).key
-    return items[index::count], {"shard": {"index": index, "count": count, "prompts": whole}}
+    kept = [item for item, chat in zip(items, chats) if chat % count == index]
+    return kept, {"shard": {"index": index, "count": count, "prompts": whole}}

@@ -37,7 +37,8 @@ def _from_trace(trace: Trace, vocabulary: Tokenized, limit: int | None) -> list[
     requests = list(itertools.islice(trace.requests(), limit))
     if not all(request.get("prompt") and request.get("output") for request in requests):
         raise SimlabError(f"{trace.source} lacks the token ids of its prompts or outputs, so no drafter can follow it.")
-    return [Item(request["id"], request.get("group"), request["prompt"], request["output"]) for request in requests]
+    turns = [turn if type(turn := request.get("turn")) is int and turn > 1 else 1 for request in requests]
+    return [Item(r["id"], r.get("group"), r["prompt"], r["output"], turn) for r, turn in zip(requests, turns)]
 
 
 class Outputs(NamedTuple):
@@ -61,7 +62,16 @@ def outputs(
             raise SimlabError("A trace's prompts are token ids already, so --chat-template-kwargs cannot change them.")
         items, eos = _from_trace(trace, vocabulary, reading["limit"]), trace.header.eos
         max_new_tokens = max_new_tokens or trace.header.max_new_tokens
-        kept = ("prompts", "temperature", "top_p", "top_k", "seed", "retokenised", "chat_template_kwargs")
+        kept: tuple[str, ...] = (
+            "prompts",
+            "temperature",
+            "top_p",
+            "top_k",
+            "seed",
+            "retokenised",
+            "chat_template_kwargs",
+        )
+        kept += ("shard",) if len(items) == len(trace) else ()
         origin = {"completions": trace.name} | {k: v for k, v in trace.header.fields().items() if k in kept}
     else:
         path, encoder = Path(str(source)), PromptEncoder(vocabulary, **chat)

@@ -7,7 +7,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from simlab.core.errors import SimlabError
@@ -17,10 +17,11 @@ from simlab.core.prompts import Prompt
 from simlab.core.tokens import PromptEncoder, TemplateArguments
 from simlab.engines.remote.server import RemoteServer
 from simlab.engines.remote.tokenizer import RemoteTokenizer
+from simlab.recording import saved
 from simlab.recording.journal import Journal
-from simlab.recording.plan import Item, drafted_ids, shard_of
+from simlab.recording.plan import Item, drafted_ids, shard_of, turn_by_turn
 from simlab.recording.served_model import ServedDraftModel
-from simlab.traces import Trace
+from simlab.traces import Trace, TraceLike
 
 Work = Callable[[Item], dict[str, Any]]  # It returns some of a request's fields, in the open form.
 
@@ -95,12 +96,27 @@ class ServerRecording:
         self.header: dict[str, Any] = {"kind": "tokens", "max_new_tokens": workload.max_new_tokens} | workload.sampling
         self.eos: list[int] = []  # The tokens at which outputs stop are added to these.
         self.versions: dict[str, Any] = {}
+        self.encoder: PromptEncoder | None = None
 
     def encode(self, tokenizer: RemoteTokenizer, prompts: list[Prompt]) -> PromptEncoder:
-        encoder = PromptEncoder(tokenizer, self.workload.chat, self.workload.chat_template_kwargs)
+        self.encoder = encoder = PromptEncoder(tokenizer, self.workload.chat, self.workload.chat_template_kwargs)
         self.header |= encoder.header_fields()
-        self.items = [Item(prompt.id, prompt.group, encoder.encode(prompt)) for prompt in prompts]
+        self.items = [Item.of(prompt, encoder) for prompt in prompts]
         return encoder
+
+    def take_completions(
+        self, tokenizer: RemoteTokenizer, source: TraceLike, reading: dict[str, Any], max_new_tokens: int | None
+    ) -> Work:
+        """Make the items from outputs that exist already, and return the work of the stage "output"."""
+        chat = {"chat": self.workload.chat, "chat_template_kwargs": self.workload.chat_template_kwargs}
+        trace = saved.as_trace(source)
+        given = saved.outputs(trace or source, tokenizer, self.eos or tokenizer.eos, reading, chat, max_new_tokens)
+        self.items, self.eos = given.items, [*given.eos]
+        self.workload = replace(self.workload, max_new_tokens=given.max_new_tokens)
+        self.header |= given.origin | {"max_new_tokens": given.max_new_tokens}
+        if trace:
+            self.header.setdefault("target", trace.header.target)
+        return lambda item: self.output_fields(tokenizer, item, item.output, False)
 
     def keep_shard(self, shard: str | None) -> None:
         if shard is not None:
@@ -124,16 +140,26 @@ class ServerRecording:
         self, journal: Journal, stage: str, work: Work, threads: int = 1, enough_s: float = math.inf, least: int = 1
     ) -> None:
         """Do the work for each request that lacks this stage, and afterwards keep only the requests that have it."""
-        left = journal.left(stage, self.items)
-        numbered = enumerate(left, len(self.items) - len(left))
-        started = (item for done, item in numbered if done < least or time.monotonic() <= enough_s)
-        with progress_bar("Target" if stage == "output" else "Drafter", len(left), self._show) as advance:
-            for item, fields in in_parallel(work, started, threads):
-                journal.write(stage, fields, item)
-                advance(1)
-        self.items = [item for item in self.items if journal.has(stage, item)]
-        for item in self.items if stage == "output" else ():
-            item.output = journal.read("output", item)["output"]
+        done: list[Item] = []
+
+        def complete(items: list[Item]) -> list[Item]:
+            left = journal.left(stage, items)
+            numbered = enumerate(left, len(done) + len(items) - len(left))
+            started = (item for count, item in numbered if count < least or time.monotonic() <= enough_s)
+            with progress_bar("Target" if stage == "output" else "Drafter", len(left), self._show) as advance:
+                for item, fields in in_parallel(work, started, threads):
+                    journal.write(stage, fields, item)
+                    advance(1)
+            items = [item for item in items if journal.has(stage, item)]
+            for item in items if stage == "output" else ():
+                stored = journal.read("output", item)
+                item.output, self.eos[:] = stored["output"], dict.fromkeys([*self.eos, *stored["eos"]])
+            done.extend(items)
+            return items
+
+        self.items = (
+            turn_by_turn(self.items, self.encoder, self.eos, complete) if stage == "output" else complete(self.items)
+        )
 
     @staticmethod
     def output_fields(tokenizer: RemoteTokenizer, item: Item, output: list[int], stopped: bool) -> dict[str, Any]:
@@ -163,21 +189,21 @@ class ServerRecording:
         return draft
 
     def trace(self, journal: Journal, name: str) -> Trace:
-        stops, within, texts, counts = set(), set(), {}, {"flipped": 0, "retokenised": 0}
+        within, texts, counts = set(), {}, {"flipped": 0, "retokenised": 0}
 
         def stored(item: Item) -> dict[str, Any]:
             output, drafts = (journal.read(stage, item) or {} for stage in ("output", "drafts"))
-            stops.update(output.pop("eos"))
+            del output["eos"]
             within.update(output["output"][:-1])
             texts.update(drafts.pop("token_text", {}) | output.pop("token_text"))
             counts["retokenised"] += output.pop("retokenised", 0)
             counts["flipped"] += len(drafts.get("flipped", ()))
-            return {"id": item.id, "group": item.group, "prompt": item.prompt} | output | drafts
+            return item.fields() | output | drafts
 
         for item in self.items:  # The header comes first, and needs something of every request.
             stored(item)
         facts: dict[str, Any] = {
-            "eos": sorted({*self.eos, *stops} - within),
+            "eos": sorted({*self.eos} - within),
             "token_text": texts,
             "versions": self.versions,
         }

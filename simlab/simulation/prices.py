@@ -42,7 +42,10 @@ lean = jitable(_nrt=False, forceinline=True)
 def charges_for(drafter: Drafter, setting: Setting) -> Charges:
     drafter = drafter_under(drafter, setting)
     shape = drafter.traits.tree.shape if drafter.traits.tree else None
-    return Charges(drafter.cost, bool(traits(setting).signals), is_plain(setting), shape, drafter.method.name)
+    signals, own = {*traits(setting).signals}, {*drafter.traits.own_signals}
+    return Charges(
+        drafter.cost, bool(signals - own), is_plain(setting), shape, drafter.method.name, bool(signals & own)
+    )
 
 
 class Times(NamedTuple):

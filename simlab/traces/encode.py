@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from simlab.core.errors import SimlabError
-from simlab.core.limits import MAX_SIGNAL_NUMBERS, MAX_SIGNAL_WIDTH
+from simlab.core.limits import MAX_SIGNAL_NUMBERS
 from simlab.core.records import Record, json_bytes
 from simlab.traces.columns import Columns, text_column
 from simlab.traces.forms import form_of
@@ -21,7 +21,9 @@ GROUP_TOKENS = 65_536  # A row group ends at this many output tokens.
 GROUP_VALUES = 8_000_000  # It also ends at this many numbers in all.
 
 _COMMON_KEYS = {"id", "group", "prompt", "output", "text"}
-_NOT_SIGNALS = _COMMON_KEYS | {"draft", "passes", "extra", "at", "size"}
+# This key lists how many tokens the drafter put above each of the output's. No live decoder could know that.
+TARGET_RANK = "target_rank"
+NOT_SIGNALS = _COMMON_KEYS | {"draft", "passes", "extra", "at", "size", TARGET_RANK}
 
 
 class LateSignals(SimlabError):
@@ -38,17 +40,12 @@ def signals_in(holder: dict[str, Any], where: str) -> dict[str, int]:
     for name, values in holder.items():
         if name in USUAL_SIGNALS and values is not None:
             widths[name] = 0
-        elif name in _NOT_SIGNALS or not name.isidentifier() or name.startswith("branch_"):
+        elif name in NOT_SIGNALS or not name.isidentifier() or name.startswith("branch_"):
             continue
         elif isinstance(values, list) and isinstance(draft, list) and len(values) == len(draft) > 0:
             if isinstance(values[0], int | float):
                 widths[name] = 0
             elif isinstance(values[0], list) and all(isinstance(value, int | float) for value in values[0]):
-                if len(values[0]) > MAX_SIGNAL_WIDTH:
-                    raise SimlabError(
-                        f"{where}: the signal '{name}' has {len(values[0]):,} numbers a token, over the limit of "
-                        f"{MAX_SIGNAL_WIDTH}. Keep fewer."
-                    )
                 widths |= {name: len(values[0])} if values[0] else {}
     return widths
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer, field_validator
 
 from simlab.core.errors import SimlabError, explain_invalid, suggest
-from simlab.core.limits import MAX_SIGNAL_WIDTH
+from simlab.core.limits import MAX_SIGNAL_NUMBERS
 from simlab.core.notes import notify
 from simlab.core.records import count
 from simlab.traces.tree_shape import TreeShape, parse_trees
@@ -17,7 +17,15 @@ USUAL_SIGNALS = ("confidence", "entropy", "top10_mass")
 PROBABILITIES = ("confidence", "top10_mass", "top_probs")
 
 _IMPORTED_METHODS = {"eagle3": "eagle3", "eagle3-three": "eagle3", "ngram": "ngram"}
-_FURTHER_SIZES = ("longest_draft", "trained_width", "target_vocab_size", "drafter_vocab_size", "served_k", "flipped")
+_FURTHER_SIZES = (
+    "longest_draft",
+    "trained_width",
+    "target_vocab_size",
+    "drafter_vocab_size",
+    "served_k",
+    "flipped",
+    "guessed_drafts",
+)
 _Size = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -41,7 +49,7 @@ class Header(BaseModel):
     free_drafter: bool = False  # For the kind 'lengths': the drafts take no pass, as with an n-gram drafter.
     drafts_assumed: bool = False  # For the kind 'rounds': the log had no draft lengths, so 'drafted' is its longest.
     # Each signal has a list of this length for each token, or one number if the length is 0.
-    signals: dict[str, Annotated[int, Field(ge=0, le=MAX_SIGNAL_WIDTH)]] = {}
+    signals: dict[str, Annotated[int, Field(ge=0, le=MAX_SIGNAL_NUMBERS)]] = {}
     trees: tuple[TreeShape, ...] = ()
     token_text: dict[int, str] = {}
 

@@ -5,11 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from simlab.core.errors import SimlabError, public
+from simlab.traces.encode import TARGET_RANK
+from simlab.traces.row_group import RowGroup
 from simlab.traces.trace import Trace, TraceLike, load_trace
 
 _MAY_DIFFER = {"shard", "token_text", "versions", "device", "drafter_device", "target_vocab_size", "drafter_vocab_size"}
-_COUNTS = ("flipped", "retokenised")  # These add up over the parts.
+_TOPS = (1, 3, 10)
+_COUNTS = ("flipped", "retokenised", "guessed_drafts")  # These add up over the parts.
 
 
 def _settings(trace: Trace) -> dict[str, Any]:
@@ -18,6 +23,17 @@ def _settings(trace: Trace) -> dict[str, Any]:
         raise SimlabError(f"{trace.source}: the header's 'shard' needs the whole numbers 'index' and 'count'.")
     fields = {key: value for key, value in trace.header.fields().items() if key not in {*_MAY_DIFFER, *_COUNTS}}
     return fields | {"number of shards": shard.get("count"), "set of prompts": shard.get("prompts")}
+
+
+def _chats(trace: Trace) -> Iterator[list[dict[str, Any]]]:
+    """Yield each request together with its later turns."""
+    chat: list[dict[str, Any]] = []
+    for request in trace.requests():
+        if chat and request.get("turn", 1) == 1:
+            yield chat
+            chat = []
+        chat.append(request)
+    yield chat
 
 
 @public
@@ -48,9 +64,9 @@ def merge_traces(traces: Iterable[TraceLike], *, allow_missing: bool = False) ->
         parts = [by_index[index] for index in sorted(by_index)]
 
     def requests() -> Iterator[dict[str, Any]]:
-        streams, seen = [part.requests() for part in parts], set()
-        batches = itertools.zip_longest(*streams) if count else streams  # Shards were dealt their requests in turn.
-        for request in filter(None, itertools.chain.from_iterable(batches)):
+        streams, seen = [_chats(part) for part in parts], set()
+        batches = itertools.zip_longest(*streams, fillvalue=[]) if count else streams  # Shards were dealt in turn.
+        for request in (request for batch in batches for chat in batch for request in chat):
             if request["id"] in seen:
                 raise SimlabError(f"The request '{request['id']}' is repeated among the traces.")
             seen.add(request["id"])
@@ -65,6 +81,14 @@ def merge_traces(traces: Iterable[TraceLike], *, allow_missing: bool = False) ->
     return Trace.from_requests(header, requests(), "merged")
 
 
+def _target_ranks(row_group: RowGroup) -> Iterator[np.ndarray]:
+    """Yield each request's ranks of the target's tokens, if it has them. A place with no draft has -1."""
+    for row, text in enumerate(row_group.table["extra"].to_pylist()):
+        ranks = row_group.extra(row).get(TARGET_RANK) if TARGET_RANK in (text or "") else None
+        if isinstance(ranks, list) and all(type(rank) is int for rank in ranks) and max(ranks, default=-1) >= 0:
+            yield np.array([rank for rank in ranks if rank >= 0], float)
+
+
 @public
 def trace_info(trace: TraceLike) -> dict[str, Any]:
     """Check the whole trace, and return its header and its totals."""
@@ -72,11 +96,16 @@ def trace_info(trace: TraceLike) -> dict[str, Any]:
     form = trace.form
     totals: Counter[str] = Counter()
     groups: Counter[str] = Counter()
-    for row_group in trace.row_groups(["id", "group", *form.token_columns] if trace.is_checked else None):
+    ranks: list[np.ndarray] = []
+    for row_group in trace.row_groups(["id", "group", "extra", *form.token_columns] if trace.is_checked else None):
+        ranks += _target_ranks(row_group)
         totals.update(tokens=int(row_group.tokens.sum()), prompt_tokens=len(row_group["prompt"].values))
         groups.update(group for group in row_group.groups if group is not None)
         totals.update(form.totals(row_group))
     facts = {key: value for key, value in trace.header.fields().items() if key != "token_text"}
     facts |= {"requests": len(trace), **totals, "signals": list(trace.header.signals), "groups": dict(groups)}
     form.describe(facts)
+    if ranks:
+        known = np.concatenate(ranks)
+        facts["target_in_top"] = {str(top): float(np.mean(known < top)) for top in _TOPS}
     return facts

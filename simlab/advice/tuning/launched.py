@@ -168,7 +168,9 @@ class LaunchedSetup(EngineSetup):
         with self._serve(flags) as server:
             if records:
                 recording = self._recording(server, depth)
-                work = recording.take_completions(outputs, dict.fromkeys(("field", "template", "limit")), None, True)
+                work = recording.take_completions(
+                    recording.tokenizer, outputs, dict.fromkeys(("field", "template", "limit")), None
+                )
                 drafts, threads = recording.use_served(drafting.method), recording.threads(server)
                 recording.header["drafter"] = drafting.model or drafting.method
                 with Journal(journal.folder / f"drafter-{self._drafters.index(drafting)}", recording.header) as own:

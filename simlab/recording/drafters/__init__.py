@@ -25,7 +25,7 @@ def kind_of(model: Model) -> type[ModelDrafter]:
 class Setup:
     """A target and its drafter, checked against each other. Recording, live runs and profiles all start from one.
 
-    `draft_sampling` is the user's choice, if any. `greedy_because` says why the caller cannot sample drafts.
+    `draft_sampling` is the user's choice, if any.
     """
 
     def __init__(
@@ -35,14 +35,17 @@ class Setup:
         settings: DraftSettings,
         sampling: Sampling,
         draft_sampling: str | None = None,
-        greedy_because: str | None = None,
     ) -> None:
         self.target, self.settings = target, settings
+        if drafter is not None and drafter is not target:
+            drafter.target = target
         self.drafter = None if drafter is None else kind_of(drafter)(drafter, target, settings)
         if settings.trees and not (self.drafter and self.drafter.grows_trees):
             raise SimlabError(f"--tree needs another --drafter: {NO_TREES}")
+        if (settings.draft_logits or settings.signals) and not self.drafter:
+            raise SimlabError("--draft-logits and --signals need a --drafter that has a model.")
         self.sampling = replace(sampling, draft_sampling=draft_sampling or "sample")  # This checks the user's choice.
-        cause = self.drafter and (self.drafter.greedy_because or greedy_because)
+        cause = self.drafter and self.drafter.greedy_because
         if cause and draft_sampling == "sample":
             raise SimlabError(f"Drafts cannot be sampled, as {cause}. Use --draft-sampling greedy.")
         if cause or self.drafter is None:

@@ -2,19 +2,21 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from simlab.core.limits import MAX_SIGNAL_WIDTH, check_range
+from simlab.core.limits import MAX_KEPT_TOP, check_range
 from simlab.drafters.base import Proposer
 from simlab.recording.models.growers import Grower
 from simlab.recording.models.model import Model, batched_kernels
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes
-from simlab.recording.models.sampling import Sampling, signal_names
+from simlab.recording.models.readout import Readout, Scores, name_of
+from simlab.recording.models.sampling import Sampling
 from simlab.recording.models.session import Session
 from simlab.recording.plan import Item, Plan, Recorded, SupportOf
 from simlab.traces.tree_shape import TreeShape
@@ -28,6 +30,10 @@ def as_block_sizes(block_size: BlockSizes) -> tuple[int, ...]:
     return tuple(dict.fromkeys(block_size)) if isinstance(block_size, Sequence) else (block_size,)
 
 
+def made_up_scores(vocab_size: int, hidden_size: int, device: str) -> Scores:
+    return Scores(*(torch.linspace(-1, 1, size, device=device).repeat(2, 1) for size in (vocab_size, hidden_size)))
+
+
 @dataclass(frozen=True)
 class DraftSettings:
     """The options that shape a drafter's proposals, alike in a recording and in a live run."""
@@ -37,9 +43,11 @@ class DraftSettings:
     sub_block_size: int = 8
     unmask_threshold: float = 0.05
     trees: tuple[TreeShape, ...] = ()  # These shapes are recorded.
+    draft_logits: Callable[..., Any] | None = None
+    signals: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
-        check_range("--keep-top", self.keep_top, 0, MAX_SIGNAL_WIDTH)
+        check_range("--keep-top", self.keep_top, 0, MAX_KEPT_TOP)
 
 
 class ModelDrafter(ABC):
@@ -61,11 +69,25 @@ class ModelDrafter(ABC):
     def recognises(cls, model: Model) -> bool:
         """Say whether the checkpoint is of this kind, by its name or its config."""
 
+    @property
+    def name(self) -> str:
+        """What traces and profiles call the drafter. With a function on its logits, it is another drafter."""
+        function = self.settings.draft_logits
+        return f"{self.model.name} with {name_of(function)}" if function else self.model.name
+
+    @cached_property
+    def readout(self) -> Readout:
+        given = self.settings
+        return Readout(self.target.vocab_size, given.keep_top, given.draft_logits, given.signals, self.example_scores)
+
+    def example_scores(self) -> Scores:
+        """Return made-up Scores of two rows, with the drafter's sizes. A model's weights need not be loaded."""
+        return made_up_scores(self.target.vocab_size, self.model.hidden_size, self.model.device)
+
     def header_fields(self) -> dict[str, Any]:
         """Return the fields that describe this drafter in a trace's header."""
-        top = self.settings.keep_top
-        signals = {name: top if name == "top_probs" else 0 for name in signal_names(top)}
-        return {"kind": self.kind, "drafter": self.model.name, "signals": signals}
+        fields = {"kind": self.kind, "drafter": self.name, "signals": self.readout.widths}
+        return fields | {"own_signals": " ".join(self.readout.own_widths)} if self.settings.signals else fields
 
     def position_limit(self) -> int | None:
         """Return the longest sequence that the drafter was trained for, if it has such a limit."""
@@ -94,7 +116,7 @@ class ModelDrafter(ABC):
     def keep_room(self) -> None:
         """Have the target, which is to be loaded together with the drafter, leave room for it on a GPU."""
         if self.model.device == self.target.device == "cuda":
-            self.target.beside_bytes = self.weight_bytes()
+            self.target.beside_bytes = max(self.target.beside_bytes, self.weight_bytes())
 
     def is_offloaded(self) -> bool:
         return self.runs_model and self.model.is_offloaded
@@ -124,6 +146,25 @@ class ModelDrafter(ABC):
     @abstractmethod
     def probes(self, sizes: ProbeSizes) -> dict[ProbeKey, Probe]:
         """Return the work that a profile times. It includes ("drafter", 1, 1), one pass; see `model_probes`."""
+
+    def function_probes(self, tokens: int = 1) -> dict[ProbeKey, Probe]:
+        """Return probes of the user's functions, each run for the `tokens` that one pass drafts."""
+        readout, given = self.readout, self.settings
+        if not (given.draft_logits or given.signals):
+            return {}
+        scores = Scores(*(part[:1] for part in self.example_scores() if part is not None))
+        token = scores.logits.argmax(-1)
+
+        def draft_logits() -> None:
+            for _ in range(tokens):
+                readout.logits(scores.logits)
+
+        def signals() -> None:
+            for _ in range(tokens):
+                for rows in readout.own_signals(scores, token).values():
+                    rows.tolist()
+
+        return {(probe.__name__, 1, 1): probe for probe in (draft_logits, signals) if getattr(given, probe.__name__)}
 
     def profile_fields(self, median_ms: dict[ProbeKey, float]) -> dict[str, Any]:
         """Return further fields of a measured profile, from the times of the probes that only this kind has."""

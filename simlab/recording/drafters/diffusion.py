@@ -45,6 +45,10 @@ class _DiffusionDrafter(ModelDrafter):
         super().__init__(model, target, settings)
         if len(settings.block_sizes) > 1:
             raise SimlabError("A diffusion drafter takes one --block-size. Record each size apart, with --completions.")
+        if settings.signals:
+            raise SimlabError(
+                "--signals reads the hidden state of a draft model or a head, and not of a diffusion model."
+            )
         block_size = settings.block_sizes[0] if settings.block_sizes else Unmasking.block_size
         self.rule = Unmasking(block_size, settings.sub_block_size, settings.unmask_threshold)
         self.variant = f"unmask{self.rule.threshold:g}"
@@ -61,7 +65,7 @@ class _DiffusionDrafter(ModelDrafter):
         for low in range(0, len(item.output), plan.batch_size):
             starts = range(low, min(low + plan.batch_size, len(item.output)))
             prefixes = [sequence[: len(item.prompt) + start] for start in starts]
-            unmasker = Unmasker(open_windows(prefixes), prefixes, self.rule, plan.keep_top)
+            unmasker = Unmasker(open_windows(prefixes), prefixes, self.rule, self.readout)
             while True:
                 sizes = [_wanted(draft["draft"], plan.reach(s), plan.eos) for draft, s in zip(unmasker.drafts, starts)]
                 rows = [row for row, draft in enumerate(unmasker.drafts) if len(draft["draft"]) < sizes[row]]
@@ -97,7 +101,7 @@ class _UnmaskingProposer(Proposer):
         self.drafter = drafter
 
     def _unmask(self, windows: Windows, sequence: list[int], wanted: tuple[str, ...]) -> Iterator[Proposal]:
-        unmasker = Unmasker(windows, [sequence], self.drafter.rule, self.drafter.settings.keep_top)
+        unmasker = Unmasker(windows, [sequence], self.drafter.rule, self.drafter.readout)
         draft = unmasker.drafts[0]
         for index in itertools.count():
             before = windows.passes

@@ -16,11 +16,13 @@ from simlab.recording.models.caches import State
 from simlab.recording.models.growers import Grower, ModelGrower
 from simlab.recording.models.model import Model
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes, model_probes
-from simlab.recording.models.sampling import DraftColumns, Sampling, describe, draft_one, draw, empty_draft
+from simlab.recording.models.readout import DraftColumns, Readout, Scores
+from simlab.recording.models.sampling import Sampling, draw
 from simlab.recording.models.session import LengthTrial, Session
 from simlab.recording.models.tree import TreeAttention, branch_limit, tree_fits, trunk_of
 from simlab.recording.plan import Item, Plan, Recorded, Support, SupportOf
 from simlab.recording.trees import TreeRecorder, read_starts
+from simlab.traces.encode import TARGET_RANK
 
 SPINE_TOKENS = 128  # The full logits of this many positions are held at once.
 _PENDING_TOKENS = 32  # A live recurrent drafter saves a state for at most this many of the tokens that it reads.
@@ -59,28 +61,37 @@ def couple(q: torch.Tensor, output: list[int], support: Support, uniforms: np.nd
 
 
 def _spine(
-    session: Session, item: Item, fields: dict[str, Any], support: Support | None, plan: Plan, together: bool
+    session: Session,
+    item: Item,
+    fields: dict[str, Any],
+    support: Support | None,
+    plan: Plan,
+    readout: Readout,
+    together: bool,
 ) -> Iterator[list[_Branch]]:
     """Fill in the item's spine, part by part, and yield the branches that are still to grow from each part."""
     random, saves_states = plan.sampling.generator(item.id, 1), together and session.model.is_recurrent
     low, size = 0, 1 if saves_states else SPINE_TOKENS
     while part := item.output[low : low + size]:
         sequence = item.prompt + item.output[: low + len(part) - 1]
-        logits = session.logits(sequence, len(part), len(item.prompt) + low if saves_states else None)
-        probs = plan.sampling.draft_distribution(logits[:, : plan.vocab_size])
+        settled = len(item.prompt) + low if saves_states else None
+        scores = readout.scores(session.model, partial(session.logits, sequence, len(part), settled))
+        probs = plan.sampling.draft_distribution(scores.logits)
         if support is None:
             tokens = probs.argmax(-1)
         else:
-            probs = torch.nn.functional.pad(probs, (0, plan.vocab_size - probs.shape[1]))
+            probs = torch.nn.functional.pad(probs, (0, readout.vocab_size - probs.shape[1]))
             tokens = couple(probs, part, support[low : low + size], random.random((len(part), 2)))
-        for name, values in describe(probs, tokens, plan.keep_top).items():
+        for name, values in (
+            readout.describe(scores, probs, tokens) | {TARGET_RANK: readout.ranks(scores, part)}
+        ).items():
             fields[name] += values
         branches = []
         for at, token in enumerate(fields["draft"][low:], low):
             room = plan.reach(at) - 1
             # Engines draft on past an EOS, so even a right one has a branch. Replay cuts drafts there by default.
             if token != item.output[at] or (token in plan.eos and room > 0):
-                grown = fields["branches"][str(at)] = empty_draft(plan.keep_top)
+                grown = fields["branches"][str(at)] = readout.empty_draft()
                 if room > 0:
                     state = session.state_after(len(item.prompt) + at) if together else {}
                     branch_random = plan.sampling.generator(item.id, 2, at)
@@ -91,19 +102,19 @@ def _spine(
         yield branches
 
 
-def _extend(branches: list[_Branch], logits: torch.Tensor, plan: Plan) -> None:
+def _extend(branches: list[_Branch], scores: Scores, plan: Plan, readout: Readout) -> None:
     """Add one token to each branch."""
-    probs = plan.sampling.draft_distribution(logits[:, : plan.vocab_size])
+    probs = plan.sampling.draft_distribution(scores.logits)
     sampled = plan.sampling.samples_drafts
     tokens = draw(probs, [branch.random.random() for branch in branches]) if sampled else probs.argmax(-1)
-    columns = describe(probs, tokens, plan.keep_top)
+    columns = readout.describe(scores, probs, tokens)
     for row, branch in enumerate(branches):
         for name, values in columns.items():
             branch.draft[name].append(values[row])
         branch.last, branch.room = columns["draft"][row], branch.room - 1
 
 
-def _grow_together(model: Model, branches: list[_Branch], plan: Plan) -> None:
+def _grow_together(model: Model, branches: list[_Branch], plan: Plan, readout: Readout) -> None:
     passes = -(-len(branches) // branch_limit(branches[0].state, plan.batch_size)) if branches else 0
     for index in range(passes):
         group = branches[index * len(branches) // passes : (index + 1) * len(branches) // passes]
@@ -117,19 +128,22 @@ def _grow_together(model: Model, branches: list[_Branch], plan: Plan) -> None:
             [branch.state for branch in group],
         )
         while rows := [row for row, branch in enumerate(group) if branch.room]:
-            _extend([group[row] for row in rows], tree.run(rows, [[group[row].last] for row in rows])[:, 0], plan)
+            scores = readout.scores(model, partial(tree.run, rows, [[group[row].last] for row in rows]))
+            _extend([group[row] for row in rows], scores, plan, readout)
 
 
-def _grow_singly(model: Model, branches: list[_Branch], plan: Plan) -> None:
+def _grow_singly(model: Model, branches: list[_Branch], plan: Plan, readout: Readout) -> None:
     for branch in branches:
         sequence = branch.item.prompt + branch.item.output[: branch.at]
         settled = len(sequence)
         while branch.room:
             sequence.append(branch.last)
-            _extend([branch], branch.session.logits(sequence, settled=settled), plan)
+            _extend(
+                [branch], readout.scores(model, partial(branch.session.logits, sequence, 1, settled)), plan, readout
+            )
 
 
-def _record_branches(model: Model, items: list[Item], plan: Plan, support_of: SupportOf) -> Recorded:
+def _record_branches(model: Model, items: list[Item], plan: Plan, readout: Readout, support_of: SupportOf) -> Recorded:
     """Yield each item with its spine and branches, in the open form."""
     together = tree_fits(model, max(len(item.prompt) + len(item.output) for item in items) + plan.depth)
     if not together:
@@ -138,28 +152,25 @@ def _record_branches(model: Model, items: list[Item], plan: Plan, support_of: Su
     waiting: list[tuple[Item, dict[str, Any]]] = []
     branches: list[_Branch] = []
     for item in items:
-        fields: dict[str, Any] = {**empty_draft(plan.keep_top), "branches": {}}
+        fields: dict[str, Any] = {**readout.empty_draft(), "branches": {}, TARGET_RANK: []}
         support = support_of(item) if plan.sampling.samples_drafts else None
-        for new in _spine(Session(model), item, fields, support, plan, together):
+        for new in _spine(Session(model), item, fields, support, plan, readout, together):
             branches += new
             # States are large, so they cannot wait for the end of a long request.
             if new and new[0].state and len(branches) >= (limit := branch_limit(new[0].state, plan.batch_size)):
-                _grow_together(model, branches[:limit], plan)
+                _grow_together(model, branches[:limit], plan, readout)
                 del branches[:limit]
         waiting.append((item, fields))
         half_full = branches and 2 * len(branches) >= branch_limit(branches[0].state, plan.batch_size)
         if half_full or len(waiting) == plan.batch_size or not together or item is items[-1]:
-            (_grow_together if together else _grow_singly)(model, branches, plan)
+            (_grow_together if together else _grow_singly)(model, branches, plan, readout)
             yield from waiting
             waiting, branches = [], []
 
 
 class DraftModelProposer(Proposer):
-    def __init__(
-        self, session: Session, vocab_size: int, sampling: Sampling, random: np.random.Generator, keep_top: int
-    ) -> None:
-        self._session, self._vocab_size, self._sampling = session, vocab_size, sampling
-        self._random, self._keep_top = random, keep_top
+    def __init__(self, session: Session, readout: Readout, sampling: Sampling, random: np.random.Generator) -> None:
+        self._session, self._readout, self._sampling, self._random = session, readout, sampling, random
         self._previous_length: int | None = None
 
     def prefill(self, prompt: list[int]) -> None:
@@ -173,9 +184,11 @@ class DraftModelProposer(Proposer):
         self._previous_length = length
         sequence = list(sequence)
         while True:
-            logits = self._session.logits(sequence, settled=settled)[:, : self._vocab_size]
+            scores = self._readout.scores(
+                self._session.model, partial(self._session.logits, sequence, 1, settled), wanted
+            )
             self.passes += 1
-            token, signals, probs = draft_one(logits, self._sampling, self._random, wanted, self._keep_top)
+            token, signals, probs = self._readout.draft_one(scores, self._sampling, self._random, wanted)
             sequence.append(int(token))
             yield Proposal(sequence[-1], signals, None if probs is None else probs[0])
 
@@ -199,7 +212,7 @@ class DraftModel(ModelDrafter):
 
     def record(self, items: list[Item], plan: Plan, support_of: SupportOf) -> Recorded:
         shapes = self.settings.trees
-        for item, fields in _record_branches(self.model, items, plan, support_of):
+        for item, fields in _record_branches(self.model, items, plan, self.readout, support_of):
             if shapes:
                 longest = len(item.prompt) + len(item.output) + max(shape.steps for shape in shapes)
                 grower = self.grower(None, longest)
@@ -210,12 +223,12 @@ class DraftModel(ModelDrafter):
             yield item, fields
 
     def grower(self, target: Session | None, tokens: int) -> Grower:
-        return ModelGrower(Session(self.model), self.target.vocab_size, self._tree_fits(tokens))
+        return ModelGrower(Session(self.model), self.readout, self._tree_fits(tokens))
 
     def proposer(self, target: Session, sampling: Sampling, random: np.random.Generator, cache_reuse: bool) -> Proposer:
         self.model.load()
-        return DraftModelProposer(Session(self.model), self.target.vocab_size, sampling, random, self.settings.keep_top)
+        return DraftModelProposer(Session(self.model), self.readout, sampling, random)
 
     def probes(self, sizes: ProbeSizes) -> dict[ProbeKey, Probe]:
         # After a fully accepted draft, the drafter's next pass has two tokens to read.
-        return model_probes("drafter", self.model, sizes, widths=(1, 2), batch_widths=(1,))
+        return model_probes("drafter", self.model, sizes, widths=(1, 2), batch_widths=(1,)) | self.function_probes()

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from simlab.core.errors import SimlabError
 from simlab.core.limits import MAX_DRAFT_TOKENS, check_range
 from simlab.core.notes import notify
 from simlab.drafters.base import Proposal, Proposer
-from simlab.recording.drafters.base import DraftSettings, ModelDrafter
+from simlab.recording.drafters.base import DraftSettings, ModelDrafter, made_up_scores
 from simlab.recording.drafters.draft_model import couple
 from simlab.recording.models.growers import Grower, HeadGrower
 from simlab.recording.models.heads import is_head, open_head
@@ -21,10 +22,12 @@ from simlab.recording.models.heads.base import Head, OnePassHead
 from simlab.recording.models.heads.drafting import HeadSession, Rows, TappedSession, head_session
 from simlab.recording.models.model import Model, batched_layers
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes, filler_tokens
-from simlab.recording.models.sampling import DraftColumns, Sampling, describe, draft_one, draw, empty_draft
+from simlab.recording.models.readout import DraftColumns, Readout, Scores
+from simlab.recording.models.sampling import Sampling, draw
 from simlab.recording.models.session import Session
 from simlab.recording.plan import Item, Plan, Recorded, Support, SupportOf
 from simlab.recording.trees import TreeRecorder, read_starts
+from simlab.traces.encode import TARGET_RANK
 
 BLOCK_ROWS = 256  # Up to about this many rows go into one pass of a one-pass head.
 _CATCH_UP_TOKENS = 3  # The catch-up is timed for a round that accepted this many tokens.
@@ -35,13 +38,12 @@ class _ProposalRecorder:
     """One request's proposals at one width, which is None for a chain head."""
 
     def __init__(
-        self, session: HeadSession, item: Item, plan: Plan, support: Support | None, width: int | None
+        self, session: HeadSession, readout: Readout, item: Item, plan: Plan, support: Support | None, width: int | None
     ) -> None:
         self.session, self.item, self.plan, self.support, self.width = session, item, plan, support, width
+        self.readout, self.ranks = readout, [-1] * len(item.output)  # A position with no draft has no rank.
         more = (*session.head.signals, "passes")
-        self.proposals: list[DraftColumns] = [
-            empty_draft(plan.keep_top) | {name: [] for name in more} for _ in item.output
-        ]
+        self.proposals: list[DraftColumns] = [readout.empty_draft() | {name: [] for name in more} for _ in item.output]
         self.random: np.random.Generator = plan.sampling.generator(item.id, 1, width or 0)
         # Each place in a draft has three numbers for every start, so the size of a pass does not change the drafts.
         self.uniforms: list[np.ndarray] = []
@@ -65,14 +67,18 @@ class _ProposalRecorder:
 
     def _extend(self, rows: Rows, starts: list[int]) -> torch.Tensor:
         """Add one token to the proposal from each of `starts`, and return those tokens."""
-        head, probs = self.session.head, self.plan.sampling.draft_distribution(rows.logits)
+        head, scores = self.session.head, Scores(self.readout.logits(rows.logits), rows.hidden)
+        probs = self.plan.sampling.draft_distribution(scores.logits)
+        if not self.proposals[starts[0]]["draft"]:
+            for at, rank in zip(starts, self.readout.ranks(scores, [self.item.output[at] for at in starts])):
+                self.ranks[at] = rank
         if self.support is None:
             columns = probs.argmax(-1)
             tokens = head.target_ids(columns)
         else:
             probs = head.over_target_ids(probs)
             columns = tokens = self._sample(probs, starts, self.support)
-        described = describe(probs, columns, self.plan.keep_top) | {"draft": tokens.tolist()}
+        described = self.readout.describe(scores, probs, columns)
         described |= {name: values.float().tolist() for name, values in rows.signals.items()}
         for row, proposal in enumerate(self.proposals[at] for at in starts):
             for name, values in described.items():
@@ -101,10 +107,10 @@ class _ProposalRecorder:
 
 class HeadProposer(Proposer):
     def __init__(
-        self, session: HeadSession, width: int | None, sampling: Sampling, random: np.random.Generator, keep_top: int
+        self, session: HeadSession, width: int | None, sampling: Sampling, random: np.random.Generator, readout: Readout
     ) -> None:
         self._session, self._width, self._sampling = session, width, sampling
-        self._random, self._keep_top, self._prompt_tokens = random, keep_top, 0
+        self._random, self._readout, self._prompt_tokens = random, readout, 0
 
     def prefill(self, prompt: list[int]) -> None:
         self._prompt_tokens = len(prompt)
@@ -119,9 +125,9 @@ class HeadProposer(Proposer):
         rows = session.begin(width=self._width)
         while True:
             self.passes = session.passes
-            column, signals, probs = draft_one(rows.logits, self._sampling, self._random, wanted, self._keep_top)
+            scores = Scores(self._readout.logits(rows.logits), rows.hidden)
+            token, signals, probs = self._readout.draft_one(scores, self._sampling, self._random, wanted)
             signals |= {name: float(values) for name, values in rows.signals.items() if name in wanted}
-            token = head.target_ids(column)
             yield Proposal(int(token), signals, None if probs is None else head.over_target_ids(probs)[0])
             if rows.last:
                 return
@@ -193,8 +199,18 @@ class HeadDrafter(ModelDrafter):
             notify("block-too-wide", message, self.model.name)
         return widths
 
+    @cached_property
+    def readout(self) -> Readout:
+        # The head is looked up anew each time, as unloading replaces it.
+        return replace(super().readout, target_ids=lambda columns: self.head.target_ids(columns))
+
+    def example_scores(self) -> Scores:
+        return made_up_scores(self.target.vocab_size, self.head.lm_head.in_features, self.model.device)
+
     def header_fields(self) -> dict[str, Any]:
         fields = super().header_fields() | self.head.header_fields()
+        if taken := fields["signals"].keys() & {*self.head.signals}:
+            raise SimlabError(f"This head has a signal '{min(taken)}' of its own. Rename yours.")
         fields["signals"] |= dict.fromkeys(self.head.signals, 0)
         return fields | ({"widths": self.widths} if self.widths else {})
 
@@ -234,26 +250,29 @@ class HeadDrafter(ModelDrafter):
     def _record_item(self, item: Item, plan: Plan, support: Support | None) -> dict[str, Any]:
         """Return the item's proposals and trees, in the open form."""
         session = head_session(self.head)
-        recorders = [_ProposalRecorder(session, item, plan, support, width) for width in self.widths or (None,)]
-        grower = HeadGrower(session)
+        recorders = [
+            _ProposalRecorder(session, self.readout, item, plan, support, width) for width in self.widths or (None,)
+        ]
+        grower = HeadGrower(session, self.readout)
         trees = TreeRecorder(grower, item, self.settings.trees, plan)
         for starts in read_starts(grower, item, plan):
             for recorder in recorders:
                 recorder.add(starts)
             trees.add(starts)
         narrower = {str(recorder.width): recorder.proposals for recorder in recorders[1:]}
-        return {"proposals": recorders[0].proposals} | ({"narrower": narrower} if narrower else {}) | trees.fields()
+        fields = {"proposals": recorders[0].proposals, TARGET_RANK: recorders[0].ranks}
+        return fields | ({"narrower": narrower} if narrower else {}) | trees.fields()
 
     def target_session(self) -> Session:
         return TappedSession(self.head)
 
     def proposer(self, target: Session, sampling: Sampling, random: np.random.Generator, cache_reuse: bool) -> Proposer:
         assert isinstance(target, TappedSession)
-        return HeadProposer(head_session(self.head, target), self.width, sampling, random, self.settings.keep_top)
+        return HeadProposer(head_session(self.head, target), self.width, sampling, random, self.readout)
 
     def grower(self, target: Session, tokens: int) -> Grower:
         assert isinstance(target, TappedSession)
-        return HeadGrower(head_session(self.head, target))
+        return HeadGrower(head_session(self.head, target), self.readout)
 
     def probes(self, sizes: ProbeSizes) -> dict[ProbeKey, Probe]:
         """Return a draft model's probes, and also "catch-up" by the tokens read and "block" by the width.
@@ -273,7 +292,8 @@ class HeadDrafter(ModelDrafter):
         if sizes.long_context > sizes.context:
             far = _HeadRounds(self.head, sizes.long_context, 1)
             probes["drafter far", 1, 1] = partial(far.draft, 1, 1, length, width)
-        return probes
+        head = self.head
+        return probes | self.function_probes(head.block_tokens(width) if width and isinstance(head, OnePassHead) else 1)
 
     def profile_fields(self, median_ms: dict[ProbeKey, float]) -> dict[str, Any]:
         behind_ms = median_ms["catch-up", 1, 1 + _CATCH_UP_TOKENS] - median_ms["catch-up", 1, 1]

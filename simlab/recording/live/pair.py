@@ -31,8 +31,10 @@ from simlab.recording.entry import record
 from simlab.recording.live.decoder import Decoder, Generation, Round, as_text
 from simlab.recording.live.trees import MaskedPass, PathWalk, TreeDecoder, masked_pass_fits
 from simlab.recording.models.model import ModelLike, as_model
+from simlab.recording.models.readout import FunctionLike, as_function
 from simlab.recording.models.sampling import Sampling, check_not_nan
 from simlab.recording.models.session import LengthTrial, Session
+from simlab.recording.plan import Item, turn_by_turn
 from simlab.simulation.options import Options
 from simlab.simulation.prices import Prices, charges_for
 from simlab.simulation.sweeps.job import Job, check_costs
@@ -56,7 +58,7 @@ class Pair:
     """A target and a drafter, with the settings that they decode under.
 
     `drafter` is a model, a drafter that needs none (such as lookup:ngram=3), a stack of those (such as
-    ngram-mod+MODEL), or None for plain decoding.
+    ngram-mod+MODEL), or None for plain decoding. `draft_logits` and `signals` are as for `record`.
     """
 
     def __init__(
@@ -78,8 +80,11 @@ class Pair:
         top_k: int = 0,
         seed: int = 0,
         draft_sampling: str | None = None,
+        draft_logits: FunctionLike = None,
+        signals: FunctionLike = None,
     ) -> None:
-        settings = DraftSettings(keep_top, as_block_sizes(block_size), sub_block_size, unmask_threshold)
+        functions = as_function(draft_logits, "--draft-logits"), as_function(signals, "--signals")
+        settings = DraftSettings(keep_top, as_block_sizes(block_size), sub_block_size, unmask_threshold, (), *functions)
         self.target = as_model(target, dtype, device)
         model, self.lookup = model_and_rest(drafter)  # The rest is what replay takes as its `drafter`.
         self.drafter = None if model is None else as_model(model, dtype, drafter_device or device)
@@ -301,17 +306,23 @@ def generate(
     """
     setting, parsed = parse_policy(policy), read_prompts(prompts, field=field, template=template, limit=limit)
     profile = optional_profile(hardware, draft_ms, target_ms)
-    pair, generations = Pair(target, drafter, **options), []
+    pair, generations = Pair(target, drafter, **options), list[Generation]()
     if check and pair.sampling.temperature:
         notify(
             "sampled-unchecked",
             "A sampled run keeps the target's distribution, not its tokens, so it is not compared with plain decoding.",
         )
     encoder = PromptEncoder(pair.target, chat, chat_template_kwargs)
+
+    def complete(items: list[Item]) -> list[Item]:
+        for item in items:
+            generation = pair.decode(item.id, item.prompt, setting, max_new_tokens, profile)
+            if check and not pair.sampling.temperature:
+                generation = replace(generation, plain=pair.decode(item.id, item.prompt, Static(k=0), max_new_tokens))
+            generations.append(generation)
+            item.output = generation.tokens
+        return items
+
     for prompt in parsed:
-        ids = encoder.encode(prompt)
-        generation = pair.decode(prompt.id, ids, setting, max_new_tokens, profile)
-        if check and not pair.sampling.temperature:
-            generation = replace(generation, plain=pair.decode(prompt.id, ids, Static(k=0), max_new_tokens))
-        generations.append(generation)
+        turn_by_turn([Item.of(prompt, encoder)], encoder, pair.target.eos, complete)
     return generations

@@ -30,6 +30,7 @@ from simlab.recording.live.pair import Pair
 from simlab.recording.models.devices import PassTooLarge
 from simlab.recording.models.model import Model, ModelLike, versions
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes, filler_tokens, model_probes
+from simlab.recording.models.readout import FunctionLike, Readout
 from simlab.recording.models.sampling import Sampling
 from simlab.recording.models.session import Session
 from simlab.traces.tree_shape import TreeShape
@@ -46,7 +47,7 @@ class _InstantSession(Session):
     """A session that answers at once, which leaves only the decoder's overhead to be timed."""
 
     def __init__(self, model: Model) -> None:
-        self._logits = Session(model).logits(filler_tokens(model, 2)).repeat(8, 1)
+        self.model, self._logits = model, Session(model).logits(filler_tokens(model, 2)).repeat(8, 1)
 
     def logits(self, sequence: list[int], keep: int = 1, settled: int | None = None) -> torch.Tensor:
         return self._logits[:keep]
@@ -54,12 +55,12 @@ class _InstantSession(Session):
 
 def _idle_probe(model: Model, spec: str) -> Probe:
     session, policy, greedy = _InstantSession(model), parse_policy(spec), Sampling()
-    signals = dict.fromkeys(traits(policy).signals, 0)
+    signals, readout = dict.fromkeys(traits(policy).signals, 0), Readout(model.vocab_size)
     assert isinstance(policy, Policy)
 
     def probe() -> int:
         random = np.random.default_rng(0)
-        drafter = DraftModelProposer(session, model.vocab_size, greedy, random, 0)
+        drafter = DraftModelProposer(session, readout, greedy, random)
         decoder = Decoder(session, drafter, [0], _IDLE_TOKENS, [], greedy, random, signals=signals)
         return len(list(decoder.sequential(policy)))
 
@@ -194,10 +195,11 @@ def measure_pair(
     # The decoder's overhead has three parts: plain decoding's, one for each drafted token, and one for each round.
     plain_ms, one_ms, five_ms, signals_ms = (ms[f"idle {name}", 1, 1] for name in _IDLE)
     token_ms = max(five_ms - one_ms, 0) / 4
+    added_ms = token_ms + ms.get(("draft_logits", 1, 1), 0)
 
     def timings(size: int) -> dict[str, Any]:
         curve = {key[2]: value + plain_ms for key, value in ms.items() if key[:2] == ("target", size)}
-        drafting = {"draft_ms": ms["drafter", size, 1] + token_ms} if ("drafter", size, 1) in ms else {}
+        drafting = {"draft_ms": ms["drafter", size, 1] + added_ms} if ("drafter", size, 1) in ms else {}
         return {"target_ms": curve.pop(1), "verify_ms": curve, **drafting}
 
     def slope(role: str) -> float:
@@ -218,11 +220,12 @@ def measure_pair(
         "engine": "transformers",
         "device": _device_name(pair.target),
         "target": pair.target.name,
-        "drafter": pair.drafter.name if pair.drafter else "",
+        "drafter": drafter.name if drafter else "",
         "source": f"simlab profile, {pair.target.loaded_dtype}, median of {repeats} interleaved repeats ({library})",
         **timings(1),
         "round_overhead_ms": max(one_ms - plain_ms - token_ms, 0.0),
         "signal_ms": max(signals_ms - five_ms, 0.0) / 5,
+        "own_signal_ms": ms.get(("signals", 1, 1)),
         "backlog_ms": max(ms.get(("drafter", 1, 2), 0) - ms.get(("drafter", 1, 1), 0), 0.0),
         "topk_factor": {topk: topk_factor(topk) for what, _, topk in ms if what == "tree of 1"},
         "context_tokens": float(context),
@@ -247,8 +250,19 @@ def measure_profile(
     device: str = "auto",
     block_size: BlockSizes = None,
     sub_block_size: int = 8,
+    draft_logits: FunctionLike = None,
+    signals: FunctionLike = None,
     **options: Any,
 ) -> Profile:
     """Measure this machine with a pair of models. `options` are those of `measure_pair`."""
-    pair = Pair(target, drafter, dtype=dtype, device=device, block_size=block_size, sub_block_size=sub_block_size)
+    pair = Pair(
+        target,
+        drafter,
+        dtype=dtype,
+        device=device,
+        block_size=block_size,
+        sub_block_size=sub_block_size,
+        draft_logits=draft_logits,
+        signals=signals,
+    )
     return measure_pair(pair, **options)

@@ -9,6 +9,7 @@ import torch
 from simlab.core.errors import SimlabError
 from simlab.drafters.base import Proposer
 from simlab.recording.models.heads.drafting import HeadSession
+from simlab.recording.models.readout import Readout
 from simlab.recording.models.sampling import check_not_nan
 from simlab.recording.models.session import Session
 from simlab.recording.models.tree import TreeAttention, branch_limit, trunk_of
@@ -50,23 +51,20 @@ class Forest(NamedTuple):
         return [[rank for rank in row if rank >= 0] for row in torch.cat(by_depth, 1).tolist()]
 
 
-def grow_forest(
-    logits: torch.Tensor, step: Step, shape: TreeShape, token_of: Callable[[torch.Tensor], torch.Tensor] = lambda x: x
-) -> Forest:
+def grow_forest(logits: torch.Tensor, step: Step, shape: TreeShape, readout: Readout) -> Forest:
     """Grow one tree from each row of `logits`, in `shape.steps - 1` calls of `step`.
 
-    Each step gives the `topk` likeliest children to each of the `topk` best nodes of the step before. `token_of` maps
-    columns of the logits to token ids.
+    Each step gives the `topk` likeliest children to each of the `topk` best nodes of the step before.
     """
     count, topk = len(logits), shape.topk
-    if topk > logits.shape[-1]:
-        raise SimlabError(f"The tree {shape.spec} needs {topk} tokens, but the drafter has only {logits.shape[-1]}.")
+    if topk > (size := min(logits.shape[-1], readout.vocab_size)):
+        raise SimlabError(f"The tree {shape.spec} needs {topk} tokens, but the drafter has only {size}.")
     trees = torch.arange(count, device=logits.device)[:, None]
     beam, beam_scores = torch.full_like(trees, -1), torch.zeros_like(trees, dtype=torch.float32)
     levels: list[tuple[torch.Tensor, ...]] = []
     for depth in range(1, shape.steps + 1):
-        top = logits.float().log_softmax(-1).topk(topk)
-        tokens = token_of(top.indices).view(count, -1)
+        top = readout.logits(logits).float().log_softmax(-1).topk(topk)
+        tokens = readout.target_ids(top.indices).view(count, -1)
         scores = (beam_scores[..., None] + top.values.view(count, -1, topk)).flatten(1)
         levels.append((tokens, beam.repeat_interleave(topk, 1), scores))
         if depth < shape.steps:
@@ -100,8 +98,8 @@ class Grower(Proposer, ABC):
 class HeadGrower(Grower):
     first_start = 1
 
-    def __init__(self, session: HeadSession) -> None:
-        self._session = session
+    def __init__(self, session: HeadSession, readout: Readout) -> None:
+        self._session, self._readout = session, readout
 
     def prefill(self, prompt: list[int]) -> None:
         self._session.read(prompt, keep=0)
@@ -117,14 +115,14 @@ class HeadGrower(Grower):
             rows = self._session.grow(rows, tokens, parents)
             return rows.logits
 
-        return grow_forest(rows.logits, step, shape, self._session.head.target_ids)
+        return grow_forest(rows.logits, step, shape, self._readout)
 
 
 class ModelGrower(Grower):
     """A draft model's grower. Unless tree attention fits the model (`together`), each node runs separately."""
 
-    def __init__(self, session: Session, vocab_size: int, together: bool) -> None:
-        self._session, self._vocab_size, self._together = session, vocab_size, together
+    def __init__(self, session: Session, readout: Readout, together: bool) -> None:
+        self._session, self._readout, self._together = session, readout, together
 
     def prefill(self, prompt: list[int]) -> None:
         if len(prompt) > 1:
@@ -132,7 +130,7 @@ class ModelGrower(Grower):
 
     def read(self, sequence: list[int], keep: int = 1) -> None:
         self._sequence, self._lengths = sequence, range(len(sequence) - keep + 1, len(sequence) + 1)
-        self._logits = self._session.logits(sequence, keep, settled=self._lengths[0])[:, : self._vocab_size]
+        self._logits = self._session.logits(sequence, keep, settled=self._lengths[0])
         self.rows = branch_limit(self._session.state_after(len(sequence)), _BATCH_SIZE) if self._together else 1
 
     def _in_one_pass(self, lengths: range, steps: int) -> Step:
@@ -142,7 +140,7 @@ class ModelGrower(Grower):
 
         def step(tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
             tree.fork(parents.tolist())
-            return tree.run(list(range(len(tokens))), tokens[:, None])[:, 0, : self._vocab_size]
+            return tree.run(list(range(len(tokens))), tokens[:, None])[:, 0]
 
         return step
 
@@ -151,11 +149,11 @@ class ModelGrower(Grower):
 
         def step(tokens: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
             paths[:] = [[*paths[parent], token] for parent, token in zip(parents.tolist(), tokens.tolist())]
-            return torch.cat([self._session.logits(path, settled=lengths[0]) for path in paths])[:, : self._vocab_size]
+            return torch.cat([self._session.logits(path, settled=lengths[0]) for path in paths])
 
         return step
 
     def grow(self, shape: TreeShape, which: slice = slice(None)) -> Forest:
         lengths = self._lengths[which]
         step = self._in_one_pass(lengths, shape.steps) if self._together else self._one_by_one(lengths)
-        return grow_forest(self._logits[which], step, shape)
+        return grow_forest(self._logits[which], step, shape, self._readout)

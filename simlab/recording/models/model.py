@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import os
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -69,12 +70,69 @@ def _working_device(layer: Any) -> torch.device:
 
 @public
 class Model:
-    """A target or a drafter. Pass one in place of a name to keep its weights loaded between calls."""
+    """A target or a drafter. Pass one in place of a name to keep its weights loaded between calls.
 
-    def __init__(self, name: PathLike, dtype: str = "auto", device: str = "auto") -> None:
-        self.name, self.dtype, self.device = str(name), one_of("dtype", dtype, DTYPES), pick_device(device)
+    `name` may also be a transformers model or a head in memory, which keeps its precision and its device. Traces then
+    call it `label`. Its `tokenizer` is by default the one that it was loaded with, or else that of its target.
+    """
+
+    def __init__(
+        self,
+        name: PathLike | torch.nn.Module,
+        dtype: str = "auto",
+        device: str = "auto",
+        *,
+        label: str | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        self.source = ""  # The model's files, if it has any, are found under this name.
+        self.in_memory: Any = name if isinstance(name, torch.nn.Module) else None
+        if self.in_memory is not None:
+            weights = self._take_from_memory()
+            dtype, device = str(weights.dtype).removeprefix("torch."), str(weights.device)
+            self.name = label or f"{Path(self.source).name or type(name).__name__} (in memory)"
+        elif isinstance(name, str | os.PathLike):
+            self.source, self.name = str(name), label or str(name)
+        else:
+            raise SimlabError(f"A model is a name, a folder or a torch module, but this is {name!r:.60}.")
+        self.dtype, self.device = one_of("dtype", dtype, DTYPES), pick_device(device)
         self.beside_bytes = 0  # On the device `cuda`, the model leaves this much room for its drafter.
         self.home = self.device  # Once the model is loaded, this is the device that has that room.
+        self.target: Model | None = None  # A drafter with no files takes this model's tokenizer.
+        if tokenizer is not None:
+            self.tokenizer = tokenizer
+
+    def _take_from_memory(self) -> torch.Tensor:
+        """Note the config as `save_pretrained` would write it, and return some weights that the model computes with."""
+        module, config = self.in_memory, getattr(self.in_memory, "config", None)
+        weights = next((part for part in module.parameters() if part.is_floating_point() and not part.is_meta), None)
+        if not isinstance(config, dict | transformers.PreTrainedConfig) or weights is None:
+            raise SimlabError(
+                f"This {type(module).__name__} has no `config` or no weights. Give a transformers model, or a head "
+                "whose `config` and `state_dict()` are what its checkpoint would hold."
+            )
+        fields = config if isinstance(config, dict) else config.to_diff_dict()
+        self.stored_config = fields | {"architectures": fields.get("architectures") or [type(module).__name__]}
+        self.source = str(getattr(config, "_name_or_path", ""))
+        if not isinstance(config, dict):
+            self.config = config
+        return weights
+
+    def _sharing_weights(self) -> Any:
+        """Return a twin of the model in memory, so that the user's stays in training mode and is never patched."""
+        if not isinstance(self.in_memory, transformers.PreTrainedModel):
+            raise SimlabError(
+                f"'{self.name}' is no transformers model. If it wraps one, give that, as with .module or "
+                ".get_base_model()."
+            )
+        tensors = (*self.in_memory.parameters(), *self.in_memory.buffers())
+        twin = copy.deepcopy(self.in_memory, {id(tensor): tensor for tensor in tensors})
+        # Where layers were taken out, the others still have their old places in the cache, which cannot have gaps.
+        cached: list[Any] = [part for part in twin.modules() if isinstance(getattr(part, "layer_idx", None), int)]
+        places = {old: new for new, old in enumerate(dict.fromkeys(part.layer_idx for part in cached))}
+        for part in () if self.is_recurrent else cached:
+            part.layer_idx = places[part.layer_idx]
+        return twin.eval()
 
     @contextlib.contextmanager
     def _loading(self, what: str) -> Iterator[None]:
@@ -121,7 +179,7 @@ class Model:
     def stored_config(self) -> dict[str, Any]:
         """The raw config.json, which can be read even if transformers does not know the architecture."""
         with self._loading("config"):
-            fields = transformers.PreTrainedConfig.get_config_dict(self.name)[0]
+            fields = transformers.PreTrainedConfig.get_config_dict(self.source)[0]
             if not fields:
                 raise ValueError("it has no config.json")
             return fields
@@ -141,18 +199,26 @@ class Model:
                 custom = ("model_type", "auto_map", "architectures")
                 config = transformers.Qwen2Config(**{k: v for k, v in self.stored_config.items() if k not in custom})
             else:
-                config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+                config = transformers.AutoConfig.from_pretrained(self.source, trust_remote_code=False)
             return without_hub_kernels(config)
 
     @cached_property
     def text_config(self) -> Any:
         return self.config.get_text_config(decoder=True)
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self.source) or "tokenizer" in vars(self)
+
     @cached_property
     def tokenizer(self) -> Any:
+        if not self.source:
+            if self.target is None:
+                raise SimlabError(f"'{self.name}' has no tokenizer. Give simlab.Model(model, tokenizer=tokenizer).")
+            return self.target.tokenizer
         with self._loading("tokenizer"):
             config = transformers.PreTrainedConfig() if self.is_fast_dllm else self.config
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, config=config, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.source, config=config, trust_remote_code=False)
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise ValueError("it has no tokenizer files")
             return tokenizer
@@ -162,7 +228,8 @@ class Model:
         """The tokens that end an output. simlab takes nothing else from a model's generation defaults."""
         ids = getattr(self.text_config, "eos_token_id", None)
         with contextlib.suppress(OSError):  # The checkpoint may have no generation_config.json.
-            stated = transformers.GenerationConfig.from_pretrained(self.name).eos_token_id
+            defaults = getattr(self.in_memory, "generation_config", None)
+            stated = (defaults or transformers.GenerationConfig.from_pretrained(self.source)).eos_token_id
             ids = ids if stated is None else stated
         ids = self.tokenizer.eos_token_id if ids is None else ids
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
@@ -187,12 +254,20 @@ class Model:
         dtype = self.config.dtype or self.text_config.dtype if self.dtype == "auto" else getattr(torch, self.dtype)
         return getattr(dtype, "itemsize", 4)
 
+    def _without_weights(self) -> Any:
+        with self._loading("config"), torch.device("meta"):
+            return self.loader.from_config(copy.deepcopy(self.config))
+
+    @cached_property
+    def hidden_size(self) -> int:
+        """The size of the hidden state that the output layer reads."""
+        module = self._without_weights() if self.in_memory is None else self.module
+        return module.get_output_embeddings().in_features
+
     @cached_property
     def weight_bytes(self) -> int:
         """The size of the loaded weights, from the config. Quantised ones count in full unless it states their bits."""
-        with self._loading("config"), torch.device("meta"):
-            module = self.loader.from_config(copy.deepcopy(self.config))
-        table = quantisation(self.config)
+        module, table = self._without_weights(), quantisation(self.config)
         bits = table.get("bits") or (4 if table.get("load_in_4bit") else 8 if table.get("load_in_8bit") else None)
         plain = module.get_input_embeddings(), module.get_output_embeddings()
         linear = (layer for layer in module.modules() if isinstance(layer, torch.nn.Linear) and layer not in plain)
@@ -201,13 +276,15 @@ class Model:
 
     @cached_property
     def module(self) -> Any:
+        if self.in_memory is not None:
+            return self._sharing_weights()
         with self._loading("weights"):
             where: dict[str, Any] = {"device_map": self.device}
             if self.device == "cuda":
                 gpu, where = placement(self.weight_bytes, self.beside_bytes)
                 self.home = f"cuda:{gpu}"
             module, report = self.loader.from_pretrained(
-                self.name,
+                self.source,
                 config=self.config,
                 dtype="auto" if self.dtype == "auto" else getattr(torch, self.dtype),
                 trust_remote_code=False,
@@ -299,12 +376,15 @@ class Model:
         return result
 
 
-ModelLike = Model | PathLike
+ModelLike = Model | PathLike | torch.nn.Module
 
 
-def as_model(model: ModelLike, dtype: str, device: str) -> Model:
-    opened = model if isinstance(model, Model) else Model(model, dtype, device)
-    note_checkpoint(opened.name)
+def as_model(model: ModelLike, dtype: str, device: str, label: str | None = None) -> Model:
+    """Return the model as a `Model`. The `label` is for a module in memory, which has no name of its own."""
+    is_module = isinstance(model, torch.nn.Module)
+    opened = model if isinstance(model, Model) else Model(model, dtype, device, label=label if is_module else None)
+    if opened.in_memory is None:
+        note_checkpoint(opened.source)
     return opened
 
 

@@ -10,7 +10,7 @@ from simlab.core.errors import SimlabError
 from simlab.core.limits import MAX_DRAFT_TOKENS
 from simlab.recording.models.caches import new_cache
 from simlab.recording.models.model import Model
-from simlab.recording.models.sampling import DraftColumns, describe, empty_draft
+from simlab.recording.models.readout import DraftColumns, Readout, Scores
 from simlab.recording.models.session import PREFILL_TOKENS
 from simlab.recording.models.tree import TreeAttention, trunk_of
 
@@ -48,23 +48,26 @@ class Windows(Protocol):
 class Unmasker:
     """Drafts from the ends of `prefixes`. A row's tokens do not depend on how many of them are wanted."""
 
-    def __init__(self, model: Windows, prefixes: list[list[int]], rule: Unmasking, keep_top: int) -> None:
-        self.model, self.rule, self.keep_top = model, rule, keep_top
+    def __init__(self, model: Windows, prefixes: list[list[int]], rule: Unmasking, readout: Readout) -> None:
+        self.model, self.rule, self.readout = model, rule, readout
         size = rule.block_size
         self._windows = torch.full((len(prefixes), size), -1)
         self._origins = [-(len(prefix) % size) for prefix in prefixes]  # This is each column 0's index in its draft.
         self._passes = [0] * len(prefixes)
         self._ahead: list[dict[int, dict[str, Any]]] = [{} for _ in prefixes]  # These are unmasked, but follow a mask.
-        self.drafts: list[DraftColumns] = [empty_draft(keep_top) | {"passes": []} for _ in prefixes]
+        self.drafts: list[DraftColumns] = [readout.empty_draft() | {"passes": []} for _ in prefixes]
         for row, prefix in enumerate(prefixes):
             held = len(prefix) % size
             self._windows[row, :held] = torch.tensor(prefix[len(prefix) - held :], dtype=torch.long)
             if (opening := model.opening(row)) is not None:
                 self._passes[row] = opening[1]
-                self._reveal([row], [0], opening[0][None].float().softmax(-1))
+                self._reveal([row], [0], self._probs(opening[0][None]))
+
+    def _probs(self, logits: torch.Tensor) -> torch.Tensor:
+        return self.readout.logits(logits.flatten(0, -2)).float().softmax(-1).unflatten(0, logits.shape[:-1])
 
     def _reveal(self, rows: list[int], columns: list[int], probs: torch.Tensor) -> None:
-        revealed = describe(probs, probs.argmax(-1), self.keep_top)
+        revealed = self.readout.describe(Scores(probs), probs, probs.argmax(-1))
         for index, (row, column) in enumerate(zip(rows, columns)):
             self._windows[row, column] = revealed["draft"][index]
             ahead, draft = self._ahead[row], self.drafts[row]
@@ -77,7 +80,7 @@ class Unmasker:
         windows, span = self._windows[rows], self.rule.sub_block_size
         first_mask = (windows < 0).int().argmax(-1)
         columns = (first_mask // span * span)[:, None] + torch.arange(span)
-        probs = self.model.predict(rows, windows, columns).float().softmax(-1)
+        probs = self._probs(self.model.predict(rows, windows, columns))
         best = probs.amax(-1).cpu().masked_fill(windows.gather(-1, columns) >= 0, -1)
         chosen = best > self.rule.threshold
         chosen[torch.arange(len(rows)), best.argmax(-1)] = True
@@ -97,7 +100,7 @@ class Unmasker:
             self._origins[row] += self.rule.block_size
             self._passes[row] += logits is not None
         if logits is not None:
-            self._reveal(rows, [0] * len(rows), logits.float().softmax(-1))
+            self._reveal(rows, [0] * len(rows), self._probs(logits))
 
 
 _LEAST_SHARED = 0.9  # A masked drafter must have at least this share of the target's tokens.

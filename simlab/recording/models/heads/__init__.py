@@ -47,7 +47,7 @@ def _family(checkpoint: Checkpoint) -> type[Head] | None:
 
 def is_head(drafter: Model) -> bool:
     """Say whether `drafter` names a head, even one that simlab does not run, rather than a standalone model."""
-    checkpoint = None if drafter.name == TARGET_MTP else Checkpoint(drafter, drafter)
+    checkpoint = None if drafter.source == TARGET_MTP else Checkpoint(drafter, drafter)
     return checkpoint is None or bool(_family(checkpoint) or _other_head(checkpoint))
 
 

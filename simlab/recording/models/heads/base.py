@@ -34,10 +34,12 @@ class Checkpoint:
     """
 
     def __init__(self, drafter: Model, target: Model) -> None:
-        self.in_target = drafter.name == TARGET_MTP
+        self.in_target = drafter.source == TARGET_MTP
         self._model = target if self.in_target else drafter
         self.name, self.device = self._model.name, drafter.device
         self.config: dict[str, Any] = self._model.stored_config
+        # transformers leaves MTP layers out as it loads a target, so those always come from its files.
+        self._source, self._in_memory = self._model.source, None if self.in_target else drafter.in_memory
 
     @property
     def variant(self) -> str:
@@ -58,14 +60,18 @@ class Checkpoint:
         return value
 
     def _find(self, name: str) -> str | None:
-        return cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+        if self._in_memory is not None:
+            return None
+        return cached_file(self._source, name, _raise_exceptions_for_missing_entries=False)
 
     def file_names(self) -> list[str]:
         """Return the names at the top of the checkpoint. Where the Hub does not answer, those in the cache serve."""
-        if not Path(self.name).is_dir():
+        if self._in_memory is not None:
+            return []
+        if not Path(self._source).is_dir():
             with contextlib.suppress(Exception):  # The Hub's client raises many types of exception.
-                return [name for name in huggingface_hub.list_repo_files(self.name) if "/" not in name]
-        return [path.name for path in Path(cached_file(self.name, "config.json")).parent.iterdir()]
+                return [name for name in huggingface_hub.list_repo_files(self._source) if "/" not in name]
+        return [path.name for path in Path(cached_file(self._source, "config.json")).parent.iterdir()]
 
     def pickled(self, name: str) -> Any:
         """Return the tensors and plain values in a file of torch's, or None if there is no such file."""
@@ -85,11 +91,13 @@ class Checkpoint:
                 return [whole]
             if shards := self.shards((name,)):
                 needed = {shard for key, shard in shards.items() if wanted(key)}
-                return [cached_file(self.name, shard) for shard in sorted(needed)]
+                return [cached_file(self._source, shard) for shard in sorted(needed)]
         raise ValueError(f"it has no {' or '.join(_WEIGHT_FILES)}")
 
     def weights(self, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
         """Return the tensors whose stored names are `wanted`. Shards that hold none of them are not fetched."""
+        if self._in_memory is not None:
+            return {name: tensor for name, tensor in self._in_memory.state_dict().items() if wanted(name)}
         tensors: dict[str, torch.Tensor] = {}
         with self._model._loading("weights"):
             for path in self._files(wanted):

@@ -56,6 +56,7 @@ class Rows:
     """Drafts of equal length that advance together, one in each row."""
 
     logits: torch.Tensor  # These [rows, the head's vocabulary] logits are for each draft's next token.
+    hidden: torch.Tensor  # The logits were made from these outputs of the head's layers.
     signals: dict[str, torch.Tensor] = field(default_factory=dict)  # Each extra signal of that token is [rows].
     last: bool = False  # This is true if the head can draft no further than that token.
     carried: Any = None  # The session needs this state to continue the drafts.
@@ -142,7 +143,7 @@ class _ChainSession(HeadSession):
         self._forget_drafts()
         self.passes += 1
         outputs, *carried = (part[which] for part in self._kept)
-        return Rows(self.head.logits(outputs), carried=carried)
+        return Rows(self.head.logits(outputs), outputs, carried=carried)
 
     def grow(self, rows: Rows, tokens: torch.Tensor, parents: torch.Tensor | None = None) -> Rows:
         features, positions, seen = rows.carried if parents is None else (part[parents] for part in rows.carried)
@@ -153,7 +154,7 @@ class _ChainSession(HeadSession):
             self._key_positions = torch.cat([self._key_positions, positions])
         outputs, features = self.head(tokens[None], features[None], self._view(positions, seen))
         self.passes += 1
-        return Rows(self.head.logits(outputs[0]), carried=[features[0], positions, seen])
+        return Rows(self.head.logits(outputs[0]), outputs[0], carried=[features[0], positions, seen])
 
 
 class _OnePassSession(HeadSession):
@@ -182,7 +183,7 @@ class _OnePassSession(HeadSession):
     def _rows_at(self, place: int, blocks: torch.Tensor, previous: torch.Tensor, carried: torch.Tensor | None) -> Rows:
         logits, outputs = self._logits[blocks, place], self._outputs[blocks, place]
         logits, signals, carried = self.head.refine(logits, outputs, previous, carried)
-        return Rows(logits, signals, place + 1 == self._logits.shape[1], (place, blocks, carried))
+        return Rows(logits, outputs, signals, place + 1 == self._logits.shape[1], (place, blocks, carried))
 
     def grow(self, rows: Rows, tokens: torch.Tensor, parents: torch.Tensor | None = None) -> Rows:
         place, blocks, carried = rows.carried
