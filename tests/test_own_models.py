@@ -81,13 +81,22 @@ def test_a_training_loop_scores_each_checkpoint_with_no_timings(models, tmp_path
     optimiser = torch.optim.Adam(student.parameters(), 0.02)
     for _ in range(2):
         trace = simlab.record(None, student, completions=outputs, depth=1, out=tmp_path / "t.parquet")
-        scores.append(simlab.trace_info(trace))
+        scores.append(simlab.trace_info(trace) | simlab.replay(trace, "static:k=1").summary)
         for one in [*outputs.requests()] * 10:
             ids = torch.tensor([one["prompt"] + one["output"]])
             student(ids, labels=ids).loss.backward()
             optimiser.step()
             optimiser.zero_grad()
     assert scores[0]["agreement"] < 0.5 < 0.8 < scores[1]["agreement"]
+    priced, counted = (simlab.replay(trace, "static:k=1", **times) for times in (FLAT, {}))
+    assert (
+        counted.summary.items() < priced.summary.items()
+        and scores[0]["tokens_per_round"] < scores[1]["tokens_per_round"]
+    )
+    with pytest.raises(simlab.SimlabError, match="needs times"):
+        counted.speedup  # noqa: B018
+    with pytest.raises(simlab.SimlabError, match="asks for costs"):
+        simlab.replay(trace, "cost-aware:max=1")
     assert all(one["agreement"] == one["target_in_top"]["1"] <= one["target_in_top"]["3"] for one in scores)
 
 

@@ -181,3 +181,21 @@ def test_several_gguf_drafters_meet_the_same_outputs(machine, run, tmp_path):
     ours, theirs = (simlab.load_trace(f"all/{name}-drafter.parquet") for name in ("my", "second"))
     assert drafts(ours) == drafts(theirs) and ours.header.drafter != theirs.header.drafter
     assert (ours.header.target, ours.header.eos) == (theirs.header.target, theirs.header.eos)
+
+
+def test_drafters_that_are_recorded_and_timed_together_are_ranked_at_their_own_costs(models, run):
+    pair = ["--target", models.path(), "--drafter", models.path(noise=0.08), "--drafter", models.path("gpt2")]
+    simlab.record(models.path(), pair[3::2], CHATS, out="all", **SHORT)
+    sizes = ["--widths", "2/4", "--context", 8, "--long-context", 0, "--batch-sizes", 2, "--topk", 1, "--repeats", 2]
+    run("profile", *pair, *sizes, "--out", "machine.toml")
+    profile = simlab.load_profile("machine.toml")
+    [further] = profile.drafters.values()
+    assert (further.drafter, further.method, [*further.batch_draft_ms]) == (str(pair[5]), "draft_model", [2])
+    costs = {"draft_ms": 0.5, "draft_context_ms": 0, "backlog_ms": 0}
+    stated = profile.model_copy(
+        update=costs | {"drafters": {"other": further.model_copy(update=costs | {"draft_ms": 7})}}
+    )
+    table = simlab.sweep("all", "static:k=2", stated).set_index("trace")
+    pass_ms = (table["drafter_ms"] / table["draft_passes"]).to_dict()
+    assert pass_ms == pytest.approx({"llama-0.08-0": 0.5, "gpt2-0.0-0": 7})
+    assert table["is_best"].tolist() == [False, True]

@@ -81,8 +81,9 @@ def _draw_beside(profile: Any, path: str) -> bool:
 )
 @option(
     "--drafter",
+    multiple=True,
     metavar="MODEL",
-    help="The drafter to measure with --target. With a URL: a second URL, or served.",
+    help="The drafter to measure, or with a URL a second URL or served. Repeatable for Hugging Face models.",
 )
 @o.method("if the server does not show it")
 @option("--hardware", metavar="PROFILE", help="With --drafter served, a profile of the same server with no drafter.")
@@ -150,8 +151,12 @@ def profile(out: str, plot: str | None, as_json: bool, **arguments: Any) -> None
     from simlab.hardware.caveats import noise_caveats
 
     given = o.with_server_flags(o.given(arguments))
+    if len(drafters := given.pop("drafter", ())):
+        given["drafter"] = list(drafters) if drafters[1:] else drafters[0]
     is_server = is_url(given.get("target"))
     is_gguf = not is_server and o.uses_gguf(given)
+    if drafters[1:] and (is_server or is_gguf):
+        raise click.UsageError("A server times one drafter at a time. Make a profile for each, and sweep with all.")
     mode = next((mode for mode in _MODES if mode in given), None)
     if mode is None:
         raise click.UsageError(

@@ -97,6 +97,8 @@ def replay(as_json: bool, rounds: bool, tokens: bool, plot: str | None, request:
     """
     if request is not None and not plot:
         raise click.UsageError("--request chooses what --plot draws. Give --plot too, or use `simlab show`.")
+    if not arguments["hardware"]:  # The command answers with a speedup, so it is refused here if times are missing.
+        simlab.load_profile(draft_ms=arguments["draft_ms"], target_ms=arguments["target_ms"])
     result = simlab.replay(**arguments)
     if plot:
         drawn = result.rounds_of(result.typical_request if request is None else request, tokens=False)

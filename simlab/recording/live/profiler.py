@@ -15,9 +15,9 @@ from simlab.core.errors import SimlabError, public
 from simlab.core.limits import MAX_BATCH_SIZE, MAX_DRAFT_TOKENS, MAX_REQUEST_TOKENS, MAX_TREE_TOPK, check_range
 from simlab.core.notes import listening, notify
 from simlab.core.progress import progress_bar
-from simlab.drafters.methods import DRAFT_MODEL
+from simlab.drafters.methods import DRAFT_MODEL, METHODS
 from simlab.hardware.catalogue import device_named
-from simlab.hardware.profile import Profile, make_profile
+from simlab.hardware.profile import DrafterTimes, Profile, make_profile
 from simlab.hardware.shapes import CHECKED_FAMILIES, read_shape
 from simlab.hardware.shapes.config import read_config
 from simlab.policies import Policy
@@ -28,11 +28,12 @@ from simlab.recording.drafters.draft_model import DraftModelProposer
 from simlab.recording.live.decoder import Decoder
 from simlab.recording.live.pair import Pair
 from simlab.recording.models.devices import PassTooLarge
-from simlab.recording.models.model import Model, ModelLike, versions
+from simlab.recording.models.model import Model, ModelLike, as_model, versions
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes, filler_tokens, model_probes
 from simlab.recording.models.readout import FunctionLike, Readout
 from simlab.recording.models.sampling import Sampling
 from simlab.recording.models.session import Session
+from simlab.recording.plan import Drafters, named_drafters
 from simlab.traces.tree_shape import TreeShape
 
 WIDTHS = (2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 24, 32)
@@ -241,10 +242,19 @@ def measure_pair(
     return make_profile({"name": "measured"} | fields, "The measured profile")
 
 
+def _as_further(measured: Profile, main: Profile) -> dict[str, Any]:
+    """Return a profile's drafter as a table of another's. Its times keep their proportion to the target's."""
+    scale = main.target_ms / measured.target_ms  # This takes out any drift in the machine's speed between the two.
+    fields = measured.model_dump(include={*DrafterTimes.model_fields, "method"}, exclude_none=True)
+    fields |= {key: ms * scale for key, ms in fields.items() if key.endswith("_ms") and isinstance(ms, float)}
+    levels = {size: level for size, level in measured.batch.items() if size in main.batch and level.draft_ms}
+    return fields | {"batch_draft_ms": {size: (level.draft_ms or 0) * scale for size, level in levels.items()}}
+
+
 @public
 def measure_profile(
     target: ModelLike,
-    drafter: ModelLike | None = None,
+    drafter: Drafters = None,
     *,
     dtype: str = "auto",
     device: str = "auto",
@@ -254,15 +264,26 @@ def measure_profile(
     signals: FunctionLike = None,
     **options: Any,
 ) -> Profile:
-    """Measure this machine with a pair of models. `options` are those of `measure_pair`."""
-    pair = Pair(
-        target,
-        drafter,
-        dtype=dtype,
-        device=device,
-        block_size=block_size,
-        sub_block_size=sub_block_size,
-        draft_logits=draft_logits,
-        signals=signals,
-    )
-    return measure_pair(pair, **options)
+    """Time Hugging Face models on this machine, and return their profile.
+
+    Several drafters, given as for `record`, each get their own times in it. `options` are `widths`, `context`,
+    `long_context`, `batch_sizes`, `topks`, `repeats` and `progress`.
+    """
+    model, profiles = as_model(target, dtype, device), dict[str, Profile]()
+    settings: dict[str, Any] = {"block_size": block_size, "sub_block_size": sub_block_size}
+    settings |= {"draft_logits": draft_logits, "signals": signals}
+    for name, one in (named_drafters(drafter) or {"": drafter}).items():
+        pair = Pair(model, as_model(one, dtype, device, name) if name else one, dtype=dtype, device=device, **settings)
+        profiles[name] = measure_pair(pair, **options | ({"widths": ()} if profiles else {}))
+        if pair.setup.drafter and pair.drafter is not one:
+            pair.setup.drafter.unload()
+    main = profiles.pop(next(iter(profiles)))
+    if not profiles:
+        return main
+    # A key under [drafters] that is a method's name would make the table that of every drafter of the method.
+    further = {
+        f"{name}-drafter" if name.lower() in METHODS else name: _as_further(one, main) for name, one in profiles.items()
+    }
+    noise = max(one.spread["drafter"] for one in (main, *profiles.values()))
+    fields = main.model_dump() | {"drafters": further, "spread": main.spread | {"drafter": noise}}
+    return make_profile(fields, "The measured profile")

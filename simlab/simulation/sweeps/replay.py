@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -26,7 +27,8 @@ from simlab.simulation.pairing import Traces, fingerprints, named_traces, paired
 from simlab.simulation.picking import team_of
 from simlab.simulation.replaying.stacking import StackedRounds
 from simlab.simulation.sums import figures
-from simlab.simulation.sweeps.job import Job, in_replay_order
+from simlab.simulation.sweeps.caveats import setting_caveats
+from simlab.simulation.sweeps.job import Job, check_costs, in_replay_order
 from simlab.simulation.sweeps.results import caveats_of
 from simlab.simulation.sweeps.running import score_trace, sequential_speedups
 from simlab.simulation.sweeps.scoring import Scorer, scorers
@@ -43,6 +45,7 @@ _ROUND_COLUMNS = {
 }  # fmt: skip
 _SHARE_SUMS = {"tokens": EMITTED, "drafted": DRAFTED, "accepted": ACCEPTED, "draft_passes": PASSES}
 _ROUNDS_AT_ONCE = 4096  # This many rounds of a stack are priced in one call.
+_PRICED = re.compile(r"speedup|(^|_)ms($|_)|drafter_share|fidelity_|pricing|hardware")
 NO_DRAFT = "(no draft)"
 
 
@@ -88,6 +91,8 @@ class Replay:
     @property
     def speedup(self) -> float:
         """The time of plain decoding over that of the policy, pooled over the requests."""
+        if "speedup" not in self.summary:
+            raise SimlabError("A speedup needs times. Give `hardware`, or `draft_ms` and `target_ms`.")
         return self.summary["speedup"]
 
     @property
@@ -179,6 +184,21 @@ def replayed(trace: Trace, setting: Setting, profile: Profile, options: Options)
     return Replay(summary, notes, by_drafter, columns, trace, setting, job, kept)
 
 
+def _counted(trace: Trace, setting: Setting, options: Options) -> Replay:
+    """Replay with no times. The rounds do not depend on them, so any will do, and all that they affect is left out."""
+    check_costs(setting, None)
+    result = replayed(trace, setting, Profile(draft_ms=1.0, target_ms=1.0, verify_token_ms=1.0), options)
+    check_costs(result._policy, None)  # Some policies show that they read costs only as they run.
+    result.summary, result._columns = (
+        {name: value for name, value in one.items() if not _PRICED.search(name)}
+        for one in (result.summary, result._columns)
+    )
+    result.shares = None if result.shares is None else result.shares.drop(columns=["total_ms", "time_share"])
+    result.notes = setting_caveats(result._job, [result._policy])
+    announce(result.notes)
+    return result
+
+
 def _team(
     named: dict[str, Trace], offered: list[list[Profile]], options: Options
 ) -> tuple[Profile, Options, list[Note]]:
@@ -215,6 +235,8 @@ def replay(
 ) -> Replay:
     """Replay one policy and price it. `options` are the fields of `simlab.Options`.
 
+    With no hardware and no times, the result has only the counts, such as `tokens_per_round`.
+
     A policy that defines `pick_drafter` takes several traces of one target's outputs, or their folder, and `hardware`
     that times each one's drafter.
 
@@ -223,6 +245,8 @@ def replay(
     """
     given, settled, named, machines = parse_policy(policy), Options(**options), named_traces(trace), several(hardware)
     trace = in_replay_order(next(iter(named.values())), settled)
+    if len(named) == 1 and all(cost is None for cost in (hardware, draft_ms, target_ms, ar_trace)):
+        return _counted(trace, given, settled)
     offered = [profiles_for(one.header, machines, draft_ms, target_ms) for one in named.values()]
     if len(named) > 1:
         profile, settled, notes = _team(named, offered, settled)
