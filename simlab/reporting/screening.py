@@ -2,7 +2,8 @@
 
 The usual grids have some 1,900 settings, and most are far from their policy's best. So they first run on a sample of
 the requests. Each policy's best setting there goes on to the whole trace, and so does any whose 95% interval
-lets it be 0.2% faster than that under some profile. No figure of a report comes from the sample: it decides only what is replayed.
+lets it be 0.2% faster than that under some profile. No figure of a report comes from the sample: it decides
+only what is replayed.
 
 Requests are drawn in proportion to their tokens, so a few long ones that take most of the time are not missed. Fixed
 lengths, trees, settings that the user gave and policies that learn from request to request always go on.
