@@ -399,7 +399,7 @@ def test_a_choice_in_the_explorer_never_changes_another(report, visit):
         group.select_option(choices[0])
         size.select_option(choices[1])
         offered.append(profile.locator("option:enabled").evaluate_all("all => all.map(one => one.value)"))
-        assert all("not for these" in text for text in profile.locator("option:disabled").all_text_contents())
+        assert all("no figures" in text for text in profile.locator("option:disabled").all_text_contents())
         for value in offered[-1]:
             profile.select_option(value)
             assert (group.input_value(), size.input_value()) == choices
@@ -506,7 +506,7 @@ def test_back_keeps_the_place_the_folds_and_the_sort(report, visit, place):
     case = page.locator("#case-1")
     case.get_by_text("The fastest against each other policy").click()
     for name in ("Speedup", "Speedup", "Settings"):
-        case.locator("table.sortable").first.get_by_role("button", name=name, exact=True).click()
+        case.locator("table.sortable").first.get_by_role("button", name=re.compile(f"^{name}")).click()
     figure = case.locator("figure").last
     figure.scroll_into_view_if_needed()
 

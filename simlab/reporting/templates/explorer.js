@@ -3,7 +3,6 @@
 const FLAGS = { draft_ms: "--draft-ms", target_ms: "--target-ms", verify_token_ms: "--verify-token-ms", overhead_ms: "--overhead-ms" };
 // A slider reaches three times the profile's own value, and at least this share of the target's pass.
 const REACH = { draft_ms: 0.5, target_ms: 3, verify_token_ms: 0.2, overhead_ms: 0.5 };
-const LACKING = { profile: "not for these prompts and batch size", group: "not for this profile and batch size", batch_size: "not for this profile and prompts" };
 const FACTS = 7; // the numbers of a row that stand before its factors
 
 const termsOf = (c) => [1, c.draft_ms, c.target_ms, c.verify_token_ms, c.overhead_ms, (c.draft_ms * c.verify_token_ms) / c.target_ms];
@@ -118,7 +117,7 @@ class Explorer {
     const fill = (name, options) => {
       this.find(`[name=${name}]`).replaceChildren(...options.filter(([value]) => this.viewOf({ ...start, [name]: value }) || this.viewOf({ ...state, [name]: value })).map(([value, text]) => {
         const disabled = !this.viewOf({ ...state, [name]: value });
-        return Object.assign(new Option(text + (disabled ? ` (${LACKING[name]})` : ""), value), { disabled });
+        return Object.assign(new Option(text + (disabled ? " (no figures with the other choices)" : ""), value), { disabled });
       }));
       this.find(`[name=${name}]`).value = state[name];
     };

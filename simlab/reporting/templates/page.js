@@ -77,5 +77,9 @@ for (const event of ["change", "click"]) addEventListener(event, keepChoices);
 addEventListener("toggle", keepChoices, true);
 addEventListener("popstate", follow);
 history.scrollRestoration = "manual";
+const returnedTo = history.state?.top;
 follow();
-addEventListener("load", () => history.state?.top && scrollTo(0, history.state.top)); // The pictures have their heights now.
+addEventListener("load", () => { // The pictures have their heights now.
+  if (returnedTo !== undefined) scrollTo(0, returnedTo);
+  else document.getElementById(location.hash.slice(1))?.scrollIntoView();
+});
