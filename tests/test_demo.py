@@ -38,7 +38,7 @@ def test_it_leads_with_its_answer_and_shows_each_timed_setting_once_and_warns_of
     best = pd.read_csv("d/tables/main.csv").query("is_best").iloc[0]
     answer, flags, *_ = (" ".join(part.split()) for part in result.stdout.split("\n\n"))
     assert f"{best['speedup']:.2f} times" in answer and f"{best['speedup_low']:.2f} to" in answer
-    assert rows["policy"].is_unique and (best["policy"], flags) == (rows["policy"][0], rows["settings"][0])
+    assert rows["policy"].is_unique and (best["policy"], flags) == (rows["policy"][0], rows["settings"][0].lstrip("'"))
     assert all(result.stdout.count(name) == 1 for name in rows["setting"]) and "static:" not in result.stdout
     assert not result.stderr and not [one for one in caught if one.category is simlab.SimlabWarning]
     assert "Do not quote" not in page and str(ROOT) not in page

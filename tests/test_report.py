@@ -197,7 +197,8 @@ def test_no_result_stands_under_another_traces_name(live, names):
     assert table.head[2] == "Shared prompts" and len({case.title for case in cases}) == 2
     speedups = {row[1].text: row[2].value for row in table.rows}
     assert speedups[f"static, {cases[0].drafter}"] > 2 > 1 > speedups[f"static, {cases[1].drafter}"]
-    assert ranking.best.case is cases[0] and ranking.is_clear and cases[1].drafter.startswith(names[1])
+    assert ranking.best.case is cases[0] and cases[1].drafter.startswith(names[1])
+    assert not ranking.is_ranked and not ranking.is_clear  # They are priced at one cost.
 
 
 def test_traces_of_one_name_and_other_prompts_have_their_own_columns():

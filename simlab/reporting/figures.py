@@ -29,6 +29,11 @@ def _bands(comparison: Comparison, sentence: str = "Shading is the 95% interval 
     return f" {sentence}" if comparison.resampler.units > 1 else " One prompt gives no interval."
 
 
+def _dashes(rows: pd.DataFrame) -> str:
+    has_range = (rows["speedup_high"] > rows["speedup_low"]).any()
+    return " Thin dashes bound the range that the profile and the recording leave open." if has_range else ""
+
+
 def _height(rows: pd.DataFrame) -> float:
     """Return the height in inches of a figure with a row for each policy."""
     return 1.05 + 0.15 * max(len(rows), 3)
@@ -47,9 +52,7 @@ def _speedup_figures(comparison: Comparison) -> Iterator[Planned]:
     yield Planned("methods", caption, data, plot("methods"), "The policies compared", _SPEEDUP, True, height)
     data, has_trees = diagnostics.speedup_by_length(comparison), bool(comparison.sweep["role"].eq("tree").any())
     caption = "Speedup against static length, with each dynamic policy at its best setting, on all prompts."
-    caption += _bands(comparison)
-    if (data["speedup_high"] > data["speedup_low"]).any():
-        caption += " Thin dashes bound the range that the profile and the recording leave open."
+    caption += _bands(comparison) + _dashes(data)
     if data["role"].eq("formula").any():
         caption += " The textbook formula assumes independent acceptance and a flat verify pass."
     yield Planned("speedup-by-length", caption, data, plot("by_length"), "How long to draft", _SPEEDUP, True)
@@ -161,6 +164,7 @@ def _parameter_figures(comparison: Comparison, full: bool) -> Iterator[Planned]:
         stem, rest = re.sub(r"\W+", "-", family), ", with the other parameters at their best" if len(swept) > 1 else ""
         for name in names:
             caption = f"The speedup of {family} against {name}, on all prompts{rest}.{_bands(comparison)}"
+            caption += _dashes(rows)
             draw = plot("by_parameter", family=family, parameter=name)
             yield Planned(f"{stem}-by-{name}", caption, rows, draw, f"{family}: {name}", _SETTINGS)
         if len(names) > 1:
@@ -179,6 +183,7 @@ def _load_caveats(data: pd.DataFrame) -> str:
 
 
 def _load_figures(case: Case) -> Iterator[Planned]:
+    """Plan the curves that were asked for. Their shading is over the simulated runs, and not over prompts."""
     for key, words in (("concurrency", "requests in flight"), ("rate", "requests a second")):
         if loads := getattr(case, key):
             data = diagnostics.under_load(case.comparison, **{key: loads})

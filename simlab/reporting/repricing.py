@@ -1,8 +1,9 @@
 """A setting's time as a formula in four costs, which the page works out again as the reader moves them.
 
 The formula's factors are not derived by hand. Each setting is priced as `sweep` prices it, on a few probe profiles,
-and the factors are solved for. Further probes check the formula, so a setting that does not follow it is never shown.
-So the page has no rule of pricing that could disagree with `sweep`.
+and the factors are solved for. Three more check the formula to one part in a million,
+so a setting that does not follow it is never shown, and the page has no rule of pricing that could disagree with
+`sweep`.
 
 A range is no such formula. The page has each setting's range at the profile's own costs, and for other costs the widest
 that any probe has, both as shares of the speedup.

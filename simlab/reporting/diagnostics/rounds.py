@@ -116,7 +116,8 @@ def along_request(
 ) -> pd.DataFrame:
     """Return a row for each output token of a request: whether it is easy, and the round that emitted it.
 
-    By default the setting is the fastest policy's best, and the request is a typical one under it.
+    By default the setting is the fastest policy's best, and the request is a typical one under it: that with the
+    median tokens a round, among those of at least half the median length.
     """
     trace, job, setting = comparison.trace, job or job_of(comparison), _chosen(comparison, policy)
     result = replayed(trace, setting, comparison.profile, comparison.options)
