@@ -56,6 +56,27 @@ def random_trace(seed, **options):
     return simlab.Trace.from_requests(*random_requests(seed, **options))
 
 
+def drafter_traces(seed=0, **header):
+    """Three drafters' traces of one target's outputs, in two groups. Each is right more often than the one before."""
+    common, requests = random_requests(seed, count=8, right=0)
+    random, traces = np.random.default_rng(seed), {}
+    for name, right in {"a": 0.4, "b": 0.75, "c": 0.85}.items():
+        own = []
+        for number, request in enumerate(requests):
+            fixed = random.random(len(request["output"])) < right
+            changes = {
+                "group": ["math", "chat"][number % 2],
+                "draft": np.where(fixed, request["output"], request["draft"]).tolist(),
+                "confidence": random.random(len(fixed)).round(2).tolist(),
+                "branches": {at: branch for at, branch in request["branches"].items() if not fixed[int(at)]},
+            }
+            own.append(request | changes)
+        traces[name] = simlab.Trace.from_requests(
+            common | {"target": "org/t", "drafter": f"org/{name}"} | header, own, name
+        )
+    return traces
+
+
 def shallower(header, requests, depth):
     cut = [
         request

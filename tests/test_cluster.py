@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from conftest import A6000
 from ngram_rules import edited_requests
-from reference import random_trace
+from reference import drafter_traces, random_trace
 
 import simlab
 from simlab.policies import BUILT_IN
@@ -162,6 +162,22 @@ def test_a_stack_over_a_model_and_a_drafter_that_is_an_object(address):
             return history[-2:] if history[-1] == 3 else []
 
     same_rows(address, random_trace(3, count=12), "confidence:max=5", drafter=simlab.Stack(Repeats(), "recorded:max=3"))
+
+
+def test_grids_of_costs_and_acceptances_and_a_ranking_of_drafters(address):
+    same_rows(address, random_trace(0, count=12), "confidence:max=3", draft_ms=[1, 3], acceptance=[0.5, 0.9])
+    traces = list(drafter_traces().values())
+    assert same_rows(address, traces, "static:k=2")["speedup_in_math"].notna().all()
+
+    class Picks(simlab.Policy):
+        max = 2
+
+        def pick_drafter(self, draft):
+            return draft.start % 2
+
+    same_rows(address, traces[0], Picks, drafter="lookup+recorded")
+    with pytest.raises(simlab.SimlabError, match="Leave out --scheduler"):
+        simlab.sweep(traces, Picks, A6000, scheduler=address)
 
 
 def test_what_cannot_reach_a_worker_is_named(address, live, write):

@@ -282,6 +282,8 @@ def test_every_range_holds_its_figure_and_no_time_is_negative(seed):
         "drafter": random.choice([None, "lookup"]),
         "with_prefill": bool(random.integers(2)),
     }
+    if options["drafter"] and options["engine"] == "llamacpp":
+        options["drafter"] = "ngram-simple"
     table = simlab.sweep(simlab.load_trace(LIVE).take([0]), "static:k=0/1/6/19", profile, **options)
     assert (table["speedup_low"] > 0).all() and table["speedup"].between(
         table["speedup_low"], table["speedup_high"]

@@ -142,7 +142,9 @@ def test_an_engines_rounds_are_not_replayed_with_drafts_that_it_would_not_make(l
     common = ("sampled.parquet", "--policy", "static:k=2", "--hardware", A6000, "--engine")
     for command in (["replay"], ["sweep"], ["load", "--concurrency", 1]):
         assert "--draft-sampling greedy" in run.error(*command, *common, engine)
-    assert run.json("replay", *common, "vllm") and run.json("replay", *common, engine, "--drafter", "ngram-mod")
+    assert run.json("replay", *common, "vllm") and run.json("replay", *common, "llamacpp", "--drafter", "ngram-mod")
+    assert "has no 'suffix' drafter" in run.error("replay", *common, engine, "--drafter", "suffix")
+    assert "None of these engines runs a diffusion drafter" in run.error("replay", "gpt2-roberta", *common[1:], engine)
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,30 @@ def test_the_hook_sees_each_drafts_confidences(live):
     assert (shared["mean_drafted"], shared["acceptance_rate"]) == (alone["mean_drafted"], alone["acceptance_rate"])
 
 
+class Calm(simlab.Policy):
+    max: int = 8
+
+    def share_budget(self, batch):
+        assert batch.last_entropy.shape == batch.entropy.shape == batch.confidence.shape
+        return np.cumprod(batch.entropy < 1.5, axis=1).sum(1)
+
+
+class CalmAlone(simlab.Policy):
+    max: int = 8
+
+    def stop(self, draft):
+        return simlab.DROP if draft.entropy >= 1.5 else False
+
+
+def test_the_hook_sees_any_signal_of_a_token(live):
+    shared, alone = (simlab.load(live, policy, SERVER, **LOAD).summary for policy in (Calm, CalmAlone))
+    assert (shared["mean_drafted"], shared["acceptance_rate"]) == (alone["mean_drafted"], alone["acceptance_rate"])
+    for name, message in (("entropi", "Did you mean 'entropy'"), ("start", "A batch has no 'start'")):
+        misread = type("Misread", (Evenly,), {"share_budget": lambda self, batch, name=name: getattr(batch, name)})
+        with pytest.raises(simlab.SimlabError, match=message):
+            simlab.load(live, misread, SERVER, **LOAD)
+
+
 class Short(Evenly):
     def share_budget(self, batch):
         return [1]

@@ -191,7 +191,7 @@ def test_where_nothing_pays_the_best_form_that_drafts_is_named(live):
 def test_the_command_line_compares_drafters(run):
     options = ("--policy", "static:k=4/8", "--hardware", A6000, "--drafter", "recorded", "--plot", "drafters.png")
     text = run("sweep", LIVE, *options, "--drafter", "ngram-simple:n=2..3,m=8/16").stdout
-    assert "autoregressive" in text and text.count("ngram-simple:n=") == 4
+    assert "is SmolLM2-135M-Instruct" in text and text.count("\nngram-simple:n=") == 4
 
 
 @pytest.mark.parametrize(

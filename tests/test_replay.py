@@ -228,7 +228,7 @@ def test_the_comparison_of_drafters(run):
     rows = pd.read_csv("rows.csv")
     ar = rows[(rows["drafter"] == "autoregressive") & (rows["role"] == "static")]["speedup"].max()
     assert np.allclose(rows["win_over_ar"], rows["speedup"] / ar) and "differ" not in result.stderr
-    assert "times the best AR drafter" in result.stdout
+    assert "best AR" in result.stdout and "not ranked" in result.stdout and not rows["is_best"].any()
     header, requests = random_requests(0)
     requests[0]["output"][0] = requests[0]["draft"][0] = requests[0]["output"][0] % 5 + 1
     requests[0]["branches"].pop("0", None)

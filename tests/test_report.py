@@ -275,15 +275,15 @@ def test_a_stored_manifest_of_format_2_makes_its_report(run, no_figures):
     pd.testing.assert_frame_equal(with_old_range(pd.read_csv("r/tables/main.csv"))[before.columns], before, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("targets", "voided"), [("aa", True), ("ab", False)])
-def test_other_outputs_void_only_the_figures_of_one_target(targets, voided):
+@pytest.mark.parametrize("targets", ["aa", "ab"])
+def test_other_outputs_and_other_targets_are_ranked_apart(targets):
     traces = []
     for seed, target in enumerate(targets):
         header, requests = random_requests(seed)
         requests = [request | {"prompt": [1, number]} for number, request in enumerate(requests)]
         traces.append(simlab.Trace.from_requests(header | {"target": target}, requests, f"trace-{seed}"))
     cases = cases_of(*traces, draft_ms=1, target_ms=9, policies="static")
-    assert [any("outputs differ" in note for note in case.voiding) for case in cases] == [voided] * 2
+    assert len({(case.target, case.dataset) for case in cases}) == 2 == main_table(cases).data["is_best"].sum()
 
 
 def test_one_prompt_is_not_said_to_be_held_out(live):

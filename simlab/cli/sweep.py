@@ -109,11 +109,14 @@ def _print_drafters(rows: Any, table: Any) -> None:
         say(f"That is {first['speedup'] / second['speedup'] - 1:+.1%} against {second['drafter_name']}{unsure}.")
         _say_flags(first)
     else:
-        say(f"These drafters are not ranked {_place(first, table)}, as they are priced at one cost or are only bounds.")
+        cause = "the oracle is only a bound" if (rows["role"] == "bound").all() else "they are priced at one cost"
+        say(f"These drafters are not ranked {_place(first, table)}, as {cause}.")
     say()
     groups = {key: (key.removeprefix(IN_GROUP), ".2f") for key in ranked if key.startswith(IN_GROUP)}
     columns = {"drafter_name": ("drafter", ""), "policy": ("best policy", ""), **groups}
-    print_table(records, columns | columns_of("tokens_per_round") | {"shown": ("overall", "")})
+    columns |= columns_of("tokens_per_round") | {"shown": ("overall", "")}
+    is_failfast = "win_over_ar" in ranked and (ranked["drafter"] == "block").any()
+    print_table(records, columns | ({"win_over_ar": ("over\nbest AR", ".2f")} if is_failfast else {}))
     if len(ranked) > _MOST_ROWS:
         say(f"These are the fastest of {len(ranked):,} drafters. --out writes them all.")
 
@@ -180,9 +183,12 @@ def _print_reach(found: Any) -> None:
     now = f"{today['policy']} {speedup_text(today, 'at ')}, with {today['draft_ms']:.3g} ms a pass"
     print_facts({"cost": cost, "acceptance": rate, "today": f"{now} and {today['acceptance']:.1%} accepted at k=1"})
     say()
+    rows = found.frontier[
+        found.frontier["draft_ms_high"].notna() | (found.frontier["acceptance"] >= today["acceptance"])
+    ]
     ends = ("draft_ms", "draft_ms_low", "draft_ms_high")
     print_table(
-        [row | {"allowed": _needed(*(row[end] for end in ends), pattern=".3g")} for row in _records(found.frontier)],
+        [row | {"allowed": _needed(*(row[end] for end in ends), pattern=".3g")} for row in _records(rows)],
         _FRONTIER,
     )
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from simlab.core import bundled
+from simlab.core.errors import SimlabError
 from simlab.drafters.specs import drafter_for
 from simlab.hardware import catalogue
 from simlab.hardware.profile import Profile, ProfileLike, load_profile
@@ -32,7 +33,16 @@ def estimated_on(hardware: _Hardware, header: Header) -> _Hardware | Profile:
 
 def with_drafter_of(header: Header, profile: Profile) -> Profile:
     """Return the profile with the trace's drafter as its main one, if it times that among others."""
-    return profile.for_drafter(header.drafter, drafter_for(header).method.name) if profile.drafters else profile
+    if not profile.drafters or header.kind == "tokens":
+        return profile
+    method = drafter_for(header).method.name
+    names = [name for name, timed in profile.timed_drafters.values() if name and timed in ("", method)]
+    if len(names) > 1 and not (header.drafter or header.free_drafter):
+        raise SimlabError(
+            f"'{profile.name}' times {' and '.join(names)}, but the trace names no drafter. Set 'drafter' in its "
+            "header, or give a profile of one."
+        )
+    return profile.for_drafter(header.drafter, method)
 
 
 def on_device(hardware: ProfileLike | None, header: Header) -> Profile | None:

@@ -218,6 +218,8 @@ def _usable(side: Side, offers: list[_Offer]) -> list[_Offer]:
 
 def paired(sides: Sequence[Side], offered: Sequence[list[Profile]]) -> tuple[list[list[Pricing]], list[Note]]:
     """Return the pricings of each side, out of the profiles that are on offer to it, and the caveats."""
+    if len(sides) == 1:
+        return [[Pricing(with_drafter_of(sides[0].trace.header, one), one.name) for one in offered[0]]], []
     offers: list[_Offer] = []
     for profile in (profile for profiles in offered for profile in profiles):
         if all(profile != offer.profile for offer in offers):

@@ -33,6 +33,7 @@ from simlab.recording.live.trees import MaskedPass, PathWalk, TreeDecoder, maske
 from simlab.recording.models.model import ModelLike, as_model
 from simlab.recording.models.sampling import Sampling, check_not_nan
 from simlab.recording.models.session import LengthTrial, Session
+from simlab.simulation.named_devices import with_drafter_of
 from simlab.simulation.options import Options
 from simlab.simulation.prices import Prices, charges_for
 from simlab.simulation.sweeps.job import Job, check_costs
@@ -229,7 +230,7 @@ class Pair:
             trace = self.record([Prompt(request_id, prompt)], max_new_tokens, policy.max)
             policy = self.scripted(replay(trace, policy, profile, **self.decoding).rounds)
         elif profile and traits(policy).asks_costs:
-            costs = Prices([profile], charges_for(kind, policy)).costs()
+            costs = Prices([with_drafter_of(self.header, profile)], charges_for(kind, policy)).costs()
         session = Session(self.target) if is_plain(policy) else self.new_session()
         new_decoder: Callable[..., Decoder] = Decoder
         if tree:

@@ -28,5 +28,5 @@ def frontier(found: Reach, ax: Axes | None = None) -> Axes:
         xlim=(max(min([rate, *rows["acceptance"][high > 0]]) - 0.1, 0), 1), ylim=(0, 1.1 * max(cost, high.max()) or 1)
     )
     ax.xaxis.set_major_formatter(PercentFormatter(1, 0))
-    legend(ax, 4)
+    legend(ax, 2)
     return ax

@@ -17,6 +17,7 @@ from simlab.drafters.recorded import RecordedDraftModel
 from simlab.drafters.table import KNOWN, MATCHED, DraftTable
 from simlab.policies import Setting
 from simlab.policies.traits import traits
+from simlab.simulation.counts import DRAFTED
 from simlab.simulation.options import Options
 from simlab.simulation.replaying.replayer import Replayer
 from simlab.traces import RowGroup, Trace
@@ -27,12 +28,22 @@ _NEIGHBOURS = np.array([1.0, 2, 4, 8, 0, 8, 4, 2, 1])
 # A head's draft may go on after a token that was made right as a fresh one would, or less well. Each draw takes one of
 # these chances that it goes on at all. They were chosen by judgement.
 _CARRIES = np.linspace(0.65, 1, len(_LEANINGS))
+# These cover the errors between real drafters of SmolLM2-1.7B whose acceptances run from 0.37 to 0.86.
+_LENGTH_ERROR, _SIGNAL_ERROR = 0.07, 0.35
 _SHARES = np.linspace(-1, 1, 21)
 _FIT_ROW_GROUPS = 16
 
 
 class Shift(NamedTuple):
     shares: list[float]  # Each draw makes this share of the wrong tokens right, or if negative of the right ones wrong.
+
+    def error(self, setting: Setting, log: np.ndarray) -> float:
+        """Return the share by which the time of these rounds may be off, beyond what the draws show.
+
+        Another drafter also errs at other places, which tells in long drafts, and it is sure of itself in another way.
+        """
+        changed, length = abs(float(np.mean(self.shares))), max(log[:, DRAFTED].mean(), 1)
+        return _LENGTH_ERROR * changed**0.5 * (1 - 1 / length) + _SIGNAL_ERROR * changed * bool(traits(setting).signals)
 
 
 def shift_refusal(drafter: Drafter, setting: Setting, under_load: bool) -> str | None:

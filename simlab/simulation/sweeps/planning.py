@@ -101,9 +101,6 @@ def drafter_name(run: SweepRun, drafter: Drafter, runs: list[SweepRun]) -> str:
     if not any(isinstance(part, RecordedDrafter) for part in parts_of(drafter)):
         return drafter.spec
     model, own = short_name(run.trace.header.drafter), spec_of(run.options.drafter)
-    namesakes = {
-        other.trace
-        for other in runs
-        if other.outputs == run.outputs and short_name(other.trace.header.drafter) == model
-    }
+    traces = {other.trace for other in runs if other.outputs == run.outputs}
+    namesakes = [trace for trace in traces if short_name(trace.header.drafter) == model]
     return own.replace(RECORDED, model if model and len(namesakes) == 1 else run.name)

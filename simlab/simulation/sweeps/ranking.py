@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 IN_GROUP = "speedup_in_"  # A column with this prefix holds the speedup on one group of prompts.
 _RANKED = [
     "contest", "machine", "batch_size", "drafter_name", "policy", "tokens_per_round", "speedup", "speedup_low",
-    "speedup_high", "is_best", "fidelity", "pricing", "trace", "drafter", "hardware",
+    "speedup_high", "is_best", "fidelity", "pricing", "trace", "drafter", "hardware", "win_over_ar",
 ]  # fmt: skip
 
 
@@ -33,6 +33,9 @@ def with_ranks(table: pd.DataFrame, is_shared: np.ndarray, is_ar: np.ndarray, co
     is_best = table.index.isin(leaders_of(table, ["contest"]).index) & (table["role"] != "bound")
     table = table.assign(is_best=is_best & ~contests.isin(contests[is_shared]))
     if compares and len(rivals := table[is_ar & (table["role"] == "static")]):
+        # FailFast prices its diffusion drafter as the one draft model. Among several, that would rank them.
+        unsure = rivals[is_shared[rivals.index]].groupby("contest")["drafter_name"].nunique()
+        rivals = rivals[~rivals["contest"].isin(unsure.index[unsure > 1])]
         table["win_over_ar"] = table["speedup"] / contests.map(rivals.groupby("contest")["speedup"].max())
     return table
 
@@ -47,4 +50,4 @@ def rank_drafters(table: pd.DataFrame) -> pd.DataFrame:
     rows = leaders_of(table, ["contest", "drafter_name"])
     order = np.lexsort((-rows["speedup"] * rows.groupby("contest")["is_best"].transform("any"), rows["contest"]))
     groups = rows.filter(regex=f"^{IN_GROUP}").dropna(axis=1, how="all").columns
-    return rows.iloc[order][[*_RANKED[:5], *groups, *_RANKED[5:]]].reset_index(drop=True)
+    return rows.iloc[order].filter([*_RANKED[:5], *groups, *_RANKED[5:]]).reset_index(drop=True)

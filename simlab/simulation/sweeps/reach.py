@@ -21,7 +21,8 @@ from simlab.simulation.sweeps.sweep import sweep
 from simlab.traces import TraceLike, load_trace
 
 _STEPS = (0, 1 / 32, 1 / 8, 1 / 4, 1 / 2, 1, 4, 64)  # A drafter's pass is priced at these multiples of the target's.
-_ACCEPTANCES = (0.0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
+_ACCEPTANCES = (0.0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0)
+_REFINEMENTS = 3  # Up to this many more acceptances are tried, each where the others put the goal.
 _ENDS = ("speedup", "speedup_low", "speedup_high")
 _KEPT = ["policy", *_ENDS, "tokens_per_round", "fidelity", "pricing"]
 
@@ -72,8 +73,8 @@ def reach(
 ) -> Reach:
     """Find the drafter's cost, and the acceptance, at which the best of the policies gives this speedup.
 
-    With no `policies`, it tries the fixed lengths up to 16, which every engine can run. `options` are those of `sweep`, each
-    with one value. Acceptance is accepted over drafted at k=1, and all figures at another than today's are estimated.
+    With no `policies`, it tries the fixed lengths up to 16, which every engine can run. `options` are those of `sweep`,
+    each with one value. Acceptance is accepted over drafted at k=1, and figures at any but today's are estimated.
     """
     if not 1 <= speedup < np.inf:
         raise SimlabError(f"--reach is a speedup of 1 or more, but is {speedup}.")
@@ -109,8 +110,9 @@ def reach(
         return _last_reaching(np.array([at for at, _ in falling]), np.array([row[end] for _, row in falling]), speedup)
 
     points = {acceptance: point(acceptance) for acceptance in dict.fromkeys((now, *_ACCEPTANCES))}
-    if not np.isnan(rough := round(needed("speedup"), 3)) and rough not in points:
-        points[rough] = point(rough)
+    for _ in range(_REFINEMENTS):
+        if not np.isnan(rough := round(needed("speedup"), 3)) and rough not in points:
+            points[rough] = point(rough)
     today = points[now]
     return Reach(
         goal=speedup,

@@ -20,7 +20,6 @@ from simlab.policies import Setting
 from simlab.policies.specs import PolicyLike, parse_policy
 from simlab.policies.traits import role_of, traits
 from simlab.simulation.counts import ACCEPTED, DEPTH, DRAFTED, EMITTED, PASSES, START, Counts, Rounds, tally
-from simlab.simulation.named_devices import with_drafter_of
 from simlab.simulation.options import Options
 from simlab.simulation.pairing import Traces, fingerprints, named_traces, paired, profiles_for, same_outputs, side_of
 from simlab.simulation.picking import team_of
@@ -227,7 +226,7 @@ def replay(
     if len(named) > 1:
         profile, settled, notes = _team(named, offered, settled)
     else:
-        profile, notes = with_drafter_of(trace.header, _only(offered[0])), []
+        profile, notes = _only(offered[0]), []
     result = replayed(trace, given, profile, settled)
     result.notes += notes
     if ar_trace is not None:

@@ -144,17 +144,23 @@ def _score_pass(
 
     # Results are added in the order of the row groups, so that they do not depend on the workers.
     pending: deque[tuple[list[Task], Any]] = deque()
+    gathered = False
     stretches = [(range(index, index + 1), independent) for index in range(row_groups) if independent]
     stretches += [(range(row_groups), [unit]) for unit in ordered]
     with progress_bar(trace.name, len(stretches), wanted.show_progress and len(stretches) > 32) as advance:
         for indices, units in stretches:
             readers = [partial(trace.row_group, index, columns) for index in indices]
-            stretch = readers if pool.ended else [read() for read in readers]  # A cluster may lack the file.
+            # A cluster may lack the file. Threads wait for numba, so until a first result this one reads ahead.
+            is_early = len(readers) == 1 and len(pending) >= pool.threads and not gathered and not pending[0][1].done()
+            if is_early:
+                _ = job.conditions
+            stretch = [read() for read in readers] if is_early or not pool.ended else readers
             for interpreted, unit in units:
                 arguments = (job, stretch, indices[0], unit, wanted, pool.ended)
                 pending.append((unit, pool.start(interpreted, _score_unit, *arguments)))
-                if len(pending) > 4 * pool.threads:
+                if len(pending) > 8 * pool.threads:
                     gather(*pending.popleft())
+                    gathered = True
             advance(1)
         while pending:
             gather(*pending.popleft())

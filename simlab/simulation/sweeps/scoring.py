@@ -239,14 +239,15 @@ class Scorer:
         totals = np.stack([draw[..., AT["total_ms"]] for draw in sums] * (DRAWS // len(draws)), axis=-1)
         mean = np.mean(sums, axis=0)
         if is_replayed(policy):
-            below, above = model_error(self.job.header, rounds.log)
+            further = self.job.fit.error(policy, rounds.log) if isinstance(self.job.fit, Shift) else 0
+            below, above = np.add(model_error(self.job.header, rounds.log), further)
             mean[..., AT["least_ms"]] -= below * mean[..., AT["total_ms"]]
             mean[..., AT["most_ms"]] += above * mean[..., AT["total_ms"]]
         return np.concatenate([mean, totals], axis=-1), np.mean(request_ms, axis=0)
 
     def score_ladder(self, grid: LadderGrid, by_request: bool) -> Scored:
-        prices, ladder = self.job.prices(grid.first), grid.ladder
         table = self._replayer.table._replace(prompt_tokens=self._replayer.prompt_tokens)
+        prices, ladder = self.job.prices(grid.first), grid.ladder
         key = ladder.values, traits(grid.first).signals
         if key not in self._ladder_values:
             self._ladder_values[key] = ladder.values(**{name: self._replayer.signal(name)[0] for name in key[1]})
