@@ -214,7 +214,7 @@ class Profile(DrafterTimes, Timings):
     @property
     def timed_drafters(self) -> dict[str | None, tuple[str, str]]:
         """The name and the method of each drafter, by its key in `drafters`. Either may be empty."""
-        further = {
+        further: dict[str | None, tuple[str, str]] = {
             key: (times.drafter, times.method or (key if key in METHODS or not times.drafter else ""))
             for key, times in self.drafters.items()
         }

@@ -51,8 +51,8 @@ class _WatchedBatch(Batch):
             raise SimlabError(f"A batch has no '{name}'. It has {', '.join(Batch._fields)}, and each token's signals.")
         raise Retrace({signal})
 
-    confidence = property(lambda self: self.__getattr__("confidence"))  # type: ignore[assignment]
-    last_confidence = property(lambda self: self.__getattr__("last_confidence"))  # type: ignore[assignment]
+    confidence = property(lambda self: self.__getattr__("confidence"))
+    last_confidence = property(lambda self: self.__getattr__("last_confidence"))
 
 
 class Runner:

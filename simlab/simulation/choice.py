@@ -17,6 +17,12 @@ _LEAST_GAIN = 0.05  # A smaller gain than this is not worth another measurement.
 Verdict = Literal["pays", "loses", "open"]
 
 
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
 class Candidate(NamedTuple):
     """One setting, with its score."""
 

@@ -65,7 +65,7 @@ def fingerprints(trace: Trace) -> tuple[int, int]:
 
 def profiles_for(header: Header, hardware: Hardware, draft_ms: float | None, target_ms: float | None) -> list[Profile]:
     """Return the profiles that are on offer to a trace. A `draft_ms` replaces that of the trace's own drafter."""
-    load = estimated_on if draft_ms is None else on_device
+    load: Any = estimated_on if draft_ms is None else on_device
     return load_profiles([load(one, header) for one in several(hardware)], draft_ms, target_ms)
 
 

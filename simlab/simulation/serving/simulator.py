@@ -19,7 +19,7 @@ from simlab.simulation.counts import DRAFTED, EMITTED, LOG_COLUMNS, Costs
 from simlab.simulation.options import Options
 from simlab.simulation.prices import Charges, Prices, charges_for
 from simlab.simulation.replaying.binding import classes_to_compile
-from simlab.simulation.replaying.imputation import DRAWS, fit_log, imputed_replayers, model_error
+from simlab.simulation.replaying.imputation import DRAWS, LogModel, fit_log, imputed_replayers, model_error
 from simlab.simulation.replaying.replayer import Replayer, can_compile
 from simlab.simulation.serving.cache import reserved_tokens, room_in_cache
 from simlab.simulation.serving.metrics import ServerRun, measured
@@ -202,7 +202,7 @@ class Simulator:
         row_group = self.sample.row_group(job.columns_for([setting]))
         scorer, replayers = Scorer(job, row_group, 0), [job.replayer(row_group)]
         if job.drafter.traits.is_log and is_replayed(setting):
-            job.fit = job.fit or fit_log(self.trace.shuffled(seed), seed)
+            job.fit = job.fit if isinstance(job.fit, LogModel) else fit_log(self.trace.shuffled(seed), seed)
             replayers = imputed_replayers(replayers[0], job.fit, [seed], bool(traits(setting).signals), count)
         elif is_plain(setting):
             yield _RoundSource(row_group.tokens, partial(serve_logged, rounds=None))

@@ -6,17 +6,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from simlab.simulation.choice import Candidate, choose
+from simlab.simulation.choice import Candidate, Estimate, choose
 
 RESAMPLES = 1000
 FOLDS = 5
 _MOST_UNITS = 2000  # More prompts than this are resampled in random bundles, which leaves the variance as it is.
-
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
 
 
 def interval(resampled: np.ndarray, units: int, comparisons: int = 1) -> np.ndarray:

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import product
-from os import PathLike
-from typing import Any, NamedTuple
+from os import PathLike, fspath
+from typing import Any, NamedTuple, cast
 
 from simlab.core.errors import SimlabError
 from simlab.core.files import several
 from simlab.core.notes import Note
 from simlab.drafters.base import Drafter
 from simlab.drafters.recorded import RECORDED, RecordedDrafter
-from simlab.drafters.specs import spec_of
+from simlab.drafters.specs import DrafterChoice, spec_of
 from simlab.drafters.stack import parts_of
 from simlab.hardware.profile import Hardware, load_profile, short_name, what_if
 from simlab.policies import Setting
@@ -53,7 +53,7 @@ def priced_at(
     """Return each side's pricings at each combination of the costs, and the caveats."""
     given, read = several(hardware), cache(load_profile)  # Each file is read once. A device depends on the trace.
     found = [[estimated_on(one, side.trace.header) for one in given] for side in sides]
-    loaded = [[read(one) if isinstance(one, str | PathLike) else one for one in own] for own in found]
+    loaded = [[read(fspath(one)) if isinstance(one, str | PathLike) else one for one in own] for own in found]
     priced: list[list[_Priced]] = [[] for _ in sides]
     notes = []
     for draft_ms, target_ms, *others in product(*costs.values()):
@@ -100,7 +100,7 @@ def drafter_name(run: SweepRun, drafter: Drafter, runs: list[SweepRun]) -> str:
     """Name a drafter as a ranking does: a recorded one by its model, or by its trace if another has that name too."""
     if not any(isinstance(part, RecordedDrafter) for part in parts_of(drafter)):
         return drafter.spec
-    model, own = short_name(run.trace.header.drafter), spec_of(run.options.drafter)
+    model, own = short_name(run.trace.header.drafter), spec_of(cast(DrafterChoice, run.options.drafter))
     traces = {other.trace for other in runs if other.outputs == run.outputs}
     namesakes = [trace for trace in traces if short_name(trace.header.drafter) == model]
     return own.replace(RECORDED, model if model and len(namesakes) == 1 else run.name)

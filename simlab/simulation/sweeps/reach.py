@@ -14,8 +14,8 @@ from simlab.hardware.profile import ProfileLike, load_profile
 from simlab.policies import Static
 from simlab.policies.specs import Policies, parse_grid
 from simlab.policies.traits import is_plain
+from simlab.simulation.choice import Estimate
 from simlab.simulation.named_devices import on_device
-from simlab.simulation.statistics.resampling import Estimate
 from simlab.simulation.sweeps.ranking import leaders_of
 from simlab.simulation.sweeps.sweep import sweep
 from simlab.traces import TraceLike, load_trace

@@ -26,6 +26,7 @@ from simlab.traces import RowGroup, Trace
 
 _UNIT_SETTINGS = 512  # A unit of work replays about this many settings on one row group.
 _ORDERED_SETTINGS = 4  # A unit that takes all row groups in order has fewer, as each may hold tens of megabytes.
+_READ_AHEAD = 16  # The caller reads up to this many row groups while the workers start.
 _LADDER_WEIGHT = 32  # A ladder takes about as long as this many settings.
 
 
@@ -144,23 +145,21 @@ def _score_pass(
 
     # Results are added in the order of the row groups, so that they do not depend on the workers.
     pending: deque[tuple[list[Task], Any]] = deque()
-    gathered = False
     stretches = [(range(index, index + 1), independent) for index in range(row_groups) if independent]
     stretches += [(range(row_groups), [unit]) for unit in ordered]
     with progress_bar(trace.name, len(stretches), wanted.show_progress and len(stretches) > 32) as advance:
         for indices, units in stretches:
             readers = [partial(trace.row_group, index, columns) for index in indices]
             # A cluster may lack the file. Threads wait for numba, so until a first result this one reads ahead.
-            is_early = len(readers) == 1 and len(pending) >= pool.threads and not gathered and not pending[0][1].done()
+            is_early = pool.threads <= indices[0] < _READ_AHEAD and not pending[0][1].done()
             if is_early:
-                _ = job.conditions
+                _ = job.conditions  # This reads the whole trace once.
             stretch = [read() for read in readers] if is_early or not pool.ended else readers
             for interpreted, unit in units:
                 arguments = (job, stretch, indices[0], unit, wanted, pool.ended)
                 pending.append((unit, pool.start(interpreted, _score_unit, *arguments)))
-                if len(pending) > 8 * pool.threads:
+                if len(pending) > max(4 * pool.threads, _READ_AHEAD):
                     gather(*pending.popleft())
-                    gathered = True
             advance(1)
         while pending:
             gather(*pending.popleft())

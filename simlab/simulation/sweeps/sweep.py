@@ -181,7 +181,7 @@ def sweep(
             if scores.job.schedule.overlaps:
                 more["sequential_speedup"] = sequential_speedups(trace, scores, profiles, pool).ravel()
             places = [(run.outputs, one.pricing.machine, case.batch_size, case.acceptance) for one in run.priced]
-            by_profile = {key: [one.costs[key] for one in run.priced] for key in run.priced[0].costs}
+            by_profile: dict[str, Any] = {key: [one.costs[key] for one in run.priced] for key in run.priced[0].costs}
             by_profile["machine"] = [place[1] for place in places]
             by_profile["contest"] = [contests.setdefault(place, len(contests) + 1) for place in places]
             more |= supposed | {key: np.repeat(values, count) for key, values in by_profile.items()}
