@@ -19,7 +19,14 @@ def traces():
 
 def profile(name, costs=COSTS, **fields):
     named = {"name": name.upper(), "target": "t", "drafter": name, "device": "gpu", "target_ms": 10.0}
-    return simlab.Profile(**named | {"draft_ms": costs[name], "verify_token_ms": 0.1} | fields)
+    return simlab.Profile(
+        **named
+        | {
+            "draft_ms": costs[name],
+            "verify_ms": {4: 1.03 * fields.get("target_ms", 10), 17: 1.2 * fields.get("target_ms", 10)},
+        }
+        | fields
+    )
 
 
 def together(**fields):
