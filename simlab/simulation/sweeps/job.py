@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -63,28 +62,20 @@ class Job:
         self.header, self.options = header, options
         (self.drafter, self.drafter_notes), self.schedule = drafter_as_run(header, options), schedule_for(options)
         self.profiles = [with_drafter_of(header, profile) for profile in profiles]
-        self._trace = trace if profiles else None
-        self.fit: LogModel | Shift | None = None  # What was never recorded is drawn from this model.
-        self.mixes: dict[str, dict[tuple[int, int], np.ndarray]] = {}  # These are by spec, then by profile and draw.
-        self.compiled: set[type] = set()  # The loops of these policy classes are worth compiling.
-        self._prices: dict[tuple[Charges, int | None, bool], Prices] = {}
-
-    @cached_property
-    def conditions(self) -> Conditions:
-        """The conditions of the passes. Finding them reads the whole trace, so it waits until they are needed."""
-        options, (prompt_tokens, output_tokens) = self.options, self._trace.mean_context if self._trace else (0, 0)
-        return Conditions(
+        prompt_tokens, output_tokens = trace.mean_context if trace and profiles else (0, 0)
+        self.conditions = Conditions(
             options.batch_size,
             (options.context or prompt_tokens) + output_tokens,
             options.engine,
-            self.header.target,
+            header.target,
             options.with_prefill or self.steps_batches,
             options.context is not None,
             self.steps_batches,
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"conditions": self.conditions, "_trace": None}  # A cluster may lack the trace's file.
+        self.fit: LogModel | Shift | None = None  # What was never recorded is drawn from this model.
+        self.mixes: dict[str, dict[tuple[int, int], np.ndarray]] = {}  # These are by spec, then by profile and draw.
+        self.compiled: set[type] = set()  # The loops of these policy classes are worth compiling.
+        self._prices: dict[tuple[Charges, int | None, bool], Prices] = {}
 
     def prepare(self, trace: Trace, settings: Collection[Setting]) -> Self:
         """Get ready to replay these settings: fit a model if one is needed, and choose what to compile."""

@@ -26,7 +26,6 @@ from simlab.traces import RowGroup, Trace
 
 _UNIT_SETTINGS = 512  # A unit of work replays about this many settings on one row group.
 _ORDERED_SETTINGS = 4  # A unit that takes all row groups in order has fewer, as each may hold tens of megabytes.
-_READ_AHEAD = 16  # The caller reads up to this many row groups while the workers start.
 _LADDER_WEIGHT = 32  # A ladder takes about as long as this many settings.
 
 
@@ -150,15 +149,11 @@ def _score_pass(
     with progress_bar(trace.name, len(stretches), wanted.show_progress and len(stretches) > 32) as advance:
         for indices, units in stretches:
             readers = [partial(trace.row_group, index, columns) for index in indices]
-            # A cluster may lack the file. Threads wait for numba, so until a first result this one reads ahead.
-            is_early = pool.threads <= indices[0] < _READ_AHEAD and not pending[0][1].done()
-            if is_early:
-                _ = job.conditions  # This reads the whole trace once.
-            stretch = [read() for read in readers] if is_early or not pool.ended else readers
+            stretch = readers if pool.ended else [read() for read in readers]  # A cluster may lack the file.
             for interpreted, unit in units:
                 arguments = (job, stretch, indices[0], unit, wanted, pool.ended)
                 pending.append((unit, pool.start(interpreted, _score_unit, *arguments)))
-                if len(pending) > max(4 * pool.threads, _READ_AHEAD):
+                if len(pending) > 4 * pool.threads:
                     gather(*pending.popleft())
             advance(1)
         while pending:

@@ -246,8 +246,8 @@ class Scorer:
         return np.concatenate([mean, totals], axis=-1), np.mean(request_ms, axis=0)
 
     def score_ladder(self, grid: LadderGrid, by_request: bool) -> Scored:
-        table = self._replayer.table._replace(prompt_tokens=self._replayer.prompt_tokens)
         prices, ladder = self.job.prices(grid.first), grid.ladder
+        table = self._replayer.table._replace(prompt_tokens=self._replayer.prompt_tokens)
         key = ladder.values, traits(grid.first).signals
         if key not in self._ladder_values:
             self._ladder_values[key] = ladder.values(**{name: self._replayer.signal(name)[0] for name in key[1]})
