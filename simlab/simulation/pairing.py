@@ -65,7 +65,7 @@ def fingerprints(trace: Trace) -> tuple[int, int]:
 
 def profiles_for(header: Header, hardware: Hardware, draft_ms: float | None, target_ms: float | None) -> list[Profile]:
     """Return the profiles that are on offer to a trace. A `draft_ms` replaces that of the trace's own drafter."""
-    load = estimated_on if draft_ms is None else on_device
+    load: Any = estimated_on if draft_ms is None else on_device
     return load_profiles([load(one, header) for one in several(hardware)], draft_ms, target_ms)
 
 
@@ -218,6 +218,8 @@ def _usable(side: Side, offers: list[_Offer]) -> list[_Offer]:
 
 def paired(sides: Sequence[Side], offered: Sequence[list[Profile]]) -> tuple[list[list[Pricing]], list[Note]]:
     """Return the pricings of each side, out of the profiles that are on offer to it, and the caveats."""
+    if len(sides) == 1:
+        return [[Pricing(with_drafter_of(sides[0].trace.header, one), one.name) for one in offered[0]]], []
     offers: list[_Offer] = []
     for profile in (profile for profiles in offered for profile in profiles):
         if all(profile != offer.profile for offer in offers):

@@ -35,6 +35,7 @@ from simlab.recording.models.readout import FunctionLike, as_function
 from simlab.recording.models.sampling import Sampling, check_not_nan
 from simlab.recording.models.session import LengthTrial, Session
 from simlab.recording.plan import Item, turn_by_turn
+from simlab.simulation.named_devices import with_drafter_of
 from simlab.simulation.options import Options
 from simlab.simulation.prices import Prices, charges_for
 from simlab.simulation.sweeps.job import Job, check_costs
@@ -234,7 +235,7 @@ class Pair:
             trace = self.record([Prompt(request_id, prompt)], max_new_tokens, policy.max)
             policy = self.scripted(replay(trace, policy, profile, **self.decoding).rounds)
         elif profile and traits(policy).asks_costs:
-            costs = Prices([profile], charges_for(kind, policy)).costs()
+            costs = Prices([with_drafter_of(self.header, profile)], charges_for(kind, policy)).costs()
         session = Session(self.target) if is_plain(policy) else self.new_session()
         new_decoder: Callable[..., Decoder] = Decoder
         if tree:

@@ -17,6 +17,7 @@ from simlab.policies import Setting
 from simlab.policies.builtin.tree import trees_among
 from simlab.policies.fitting import needs_fit
 from simlab.policies.traits import NEEDS_LOAD, is_plain, is_replayed, traits
+from simlab.simulation.named_devices import with_drafter_of
 from simlab.simulation.options import Options
 from simlab.simulation.picking import Picking, pick_refusal, picked_prices
 from simlab.simulation.prices import Charges, Prices, charges_for
@@ -60,7 +61,7 @@ class Job:
             options = replace(options, engine=options.engine or header.get("rounds_as"))  # Its engine adds passes.
         self.header, self.options = header, options
         (self.drafter, self.drafter_notes), self.schedule = drafter_as_run(header, options), schedule_for(options)
-        self.profiles = list(profiles)
+        self.profiles = [with_drafter_of(header, profile) for profile in profiles]
         prompt_tokens, output_tokens = trace.mean_context if trace and profiles else (0, 0)
         self.conditions = Conditions(
             options.batch_size,

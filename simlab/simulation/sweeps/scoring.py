@@ -239,7 +239,8 @@ class Scorer:
         totals = np.stack([draw[..., AT["total_ms"]] for draw in sums] * (DRAWS // len(draws)), axis=-1)
         mean = np.mean(sums, axis=0)
         if is_replayed(policy):
-            below, above = model_error(self.job.header, rounds.log)
+            further = self.job.fit.error(policy, rounds.log) if isinstance(self.job.fit, Shift) else 0
+            below, above = np.add(model_error(self.job.header, rounds.log), further)
             mean[..., AT["least_ms"]] -= below * mean[..., AT["total_ms"]]
             mean[..., AT["most_ms"]] += above * mean[..., AT["total_ms"]]
         return np.concatenate([mean, totals], axis=-1), np.mean(request_ms, axis=0)
