@@ -11,6 +11,7 @@ from pathlib import Path
 from simlab.core.notes import SimlabWarning
 from simlab.engines.llamacpp.build import Build
 from simlab.engines.llamacpp.process import LlamaServer
+from simlab.engines.remote.server import LlamaCppServer
 
 ROOT = Path(__file__).resolve().parents[1]
 PROMPTS = ROOT / "traces" / "prompts.jsonl"
@@ -46,4 +47,4 @@ def simlab_process(*arguments) -> tuple[float, float]:
 def server(binaries: Path, target: Path, flags: str):
     """A llama-server with one slot."""
     with LlamaServer(Build(binaries), target, ["-c", "1024", "-np", "1", *shlex.split(flags)]) as running:
-        yield running
+        yield LlamaCppServer(running, {"id": str(target)})

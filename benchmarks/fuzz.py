@@ -26,7 +26,7 @@ from common import ROOT
 import simlab
 
 sys.path.insert(0, str(ROOT / "tests"))
-from fuzzing import Seed, damaged, groups, stretched
+from fuzzing import Seed, damaged, groups, seeds_of, stretched
 
 SLOW_S, STRETCHED_BYTES, STRETCHED_SHARE, MEMORY_BYTES = 2, 150_000, 0.3, 6 * 2**30
 
@@ -64,7 +64,7 @@ def outcome(case: Seed, slow_s: float = SLOW_S) -> tuple[str, str | None]:
 
 
 def fuzz(group: str, seconds: float, chance: random.Random, keep: Path) -> int:
-    seeds, faults = groups()[group], set()
+    seeds, faults = seeds_of(group), set()
     corpus, seen = list(seeds), {outcome(seed, 120)[0] for seed in seeds}  # which also loads and compiles
     began, runs = time.process_time(), 0
     while (share := (time.process_time() - began) / seconds) < 1:

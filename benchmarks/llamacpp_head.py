@@ -53,7 +53,7 @@ def main() -> None:
         flags += " -t 1 -fa off"  # flash attention would round the cache to float16
         flags += "".join(f" -{cache} f32" for cache in ("ctk", "ctv", "ctkd", "ctvd"))
         with server(args.binaries, target, flags) as running:
-            replies = [running.complete(request["prompt"], args.tokens) for request in requests]
+            replies = [running.complete(request["prompt"], args.tokens, False).fields for request in requests]
         measured = np.array(
             [[reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")] for reply in replies]
         )

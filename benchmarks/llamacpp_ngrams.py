@@ -86,7 +86,7 @@ def run(binaries: Path, model: Path, spec: str, budget: int) -> list[dict]:
             turn = f"```python\n{code}```\n{ask} Give the whole file." if code else ask
             text = f"<|im_start|>user\n{turn}<|im_end|>\n<|im_start|>assistant\n```python\n{start}"
             prompt = ([] if code else last) + tokenizer.encode(text).ids
-            answer = running.complete(prompt, budget)
+            answer = running.complete(prompt, budget, False).fields
             counts = {
                 "drafted": answer["timings"].get("draft_n", 0),
                 "accepted": answer["timings"].get("draft_n_accepted", 0),
@@ -114,7 +114,9 @@ def with_head(binaries: Path, model: Path, head: Path, count: int = 6) -> None:
     flags += f" -md {shlex.quote(str(head))} --spec-draft-n-max 3 --spec-draft-p-min 0 -t 1 -fa off"
     flags += "".join(f" -{cache} f32" for cache in ("ctk", "ctv", "ctkd", "ctvd"))
     with server(binaries, model, flags) as running:
-        answers = [running.complete(request["prompt"], whole.header.max_new_tokens) for request in requests]
+        answers = [
+            running.complete(request["prompt"], whole.header.max_new_tokens, False).fields for request in requests
+        ]
     result = simlab.replay(
         simlab.Trace.from_requests(whole.header, requests),
         "static:k=64",

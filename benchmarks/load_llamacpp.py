@@ -21,8 +21,8 @@ from gguf_files import smollm2
 
 import simlab
 from simlab.core.progress import while_time_allows
-from simlab.engines.llamacpp.models import Models, ServerTokenizer
-from simlab.engines.llamacpp.process import LlamaServer, rounds_in
+from simlab.engines.llamacpp.models import GgufServer, Models, ServerTokenizer
+from simlab.engines.remote.streams import timed_together
 
 SLOTS = 4
 BUSY_SHARES = (0.35, 0.7)  # the two rates, as shares of the slower setting's predicted capacity
@@ -31,22 +31,22 @@ PROFILED_TOKENS = 12
 LOAD = {"max_batch": SLOTS, "verification": "ragged"}  # llama.cpp pads no draft
 
 
-def warmed(server: LlamaServer, prompt: list[int]) -> None:
+def warmed(server: GgufServer, prompt: list[int]) -> None:
     with ThreadPoolExecutor(SLOTS) as pool:
-        list(pool.map(lambda _: server.complete(prompt[-4:], 4, ignore_eos=True), range(SLOTS)))
+        list(pool.map(lambda _: server.complete(prompt[-4:], 4, False, ignore_eos=True), range(SLOTS)))
 
 
-def time_steps(server: LlamaServer, prompt: list[int], k: int) -> dict:
+def time_steps(server: GgufServer, prompt: list[int], k: int) -> dict:
     """Samples of a step's time by batch size, and under "first" of a lone first token's.
 
     Copies of one request stay in step, so every whole round is at that size.
     """
 
     def one(_: int) -> list[float]:
-        rounds = rounds_in(server.stream(prompt, PROFILED_TOKENS, ignore_eos=True, cache_prompt=True))
+        rounds = timed_together(server, [prompt], PROFILED_TOKENS, ignore_eos=True)[0].steps
         return [found.ms for found in rounds if found.drafted == k]
 
-    samples = {"first": [1000 * seconds(lambda: server.complete(prompt, 1)) for _ in range(2)]}
+    samples = {"first": [1000 * seconds(lambda: server.complete(prompt, 1, False)) for _ in range(2)]}
     with ThreadPoolExecutor(SLOTS) as pool:
         for size in range(SLOTS, 0, -1):
             samples[size] = [ms for own in pool.map(one, range(size)) for ms in own]
@@ -70,14 +70,14 @@ def profile_of(turns: list[dict], k: int, average=np.mean) -> simlab.Profile:
     return simlab.Profile(**levels.pop(1), **prefill, batch=levels, basis="measured", engine="llamacpp")
 
 
-def mean_latency_ms(server: LlamaServer, plan: pd.DataFrame, prompts: dict[str, list[int]]) -> float:
+def mean_latency_ms(server: GgufServer, plan: pd.DataFrame, prompts: dict[str, list[int]]) -> float:
     """Send each request of a prediction at its time, and time it as its client would."""
     began = time.perf_counter()
 
     def send(request) -> float:
         due = began + request.arrival_ms / 1000
         time.sleep(max(due - time.perf_counter(), 0))
-        server.complete(prompts[request.id], request.tokens, ignore_eos=True)
+        server.complete(prompts[request.id], request.tokens, False, ignore_eos=True)
         return 1000 * (time.perf_counter() - due)
 
     with ThreadPoolExecutor(len(plan)) as pool:

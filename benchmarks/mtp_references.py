@@ -107,8 +107,8 @@ def llamacpp_drafts(args: argparse.Namespace, folder: Path):
     def draft(tokens: list[int]) -> dict:
         # A server keeps the last request's final state for the next one's first row, so each draft has its own server.
         with server(args.binaries, model, flags) as running:
-            assert running.complete(tokens[:-1], DEPTH + 2)["tokens"][0] == tokens[-1]
-            log = running.log()
+            assert running.complete(tokens[:-1], DEPTH + 2, False).tokens[0] == tokens[-1]
+            log = running.client.log()
         found = re.findall(r"draft candidate +0, pos +\d+: +(\d+) \( *([\d.]+)\)", log)[:DEPTH]
         return {"draft": [int(token) for token, _ in found], "top10_confidence": [float(share) for _, share in found]}
 

@@ -111,7 +111,8 @@ def chunks(body, cache):
                 {"id": token, "logprob": math.log(confidence)},
                 {"id": 0, "logprob": math.log(1.000001 - confidence)},
             ]
-            yield {"id": token, "top_logprobs": odds, "timings": dict(totals), "stop": totals["predicted_n"] == budget}
+            ending = {"timings": dict(totals), "stop": totals["predicted_n"] == budget}
+            yield {"id": token, "tokens": [token], "top_logprobs": odds} | ending
     cache[:] = context[:-1]
 
 

@@ -11,13 +11,17 @@ import json
 import pickle
 import re
 import struct
+import zipfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
+import openpyxl
 import pyarrow as pa
 from fake_llama_server import HELP
+from fuzzing_servers import conversations
 from pyarrow import parquet
 from vllm_logs import PAGE
 
@@ -27,6 +31,7 @@ from simlab.engines.llamacpp.build import Build
 from simlab.engines.llamacpp.gguf import Gguf
 from simlab.engines.observed import observe
 from simlab.engines.profiling.from_names import find_model
+from simlab.hardware import catalogue
 from simlab.policies.specs import parse_grid
 from simlab.traces.tree_shape import parse_trees
 
@@ -287,6 +292,29 @@ def read_config(path):
     return simlab.roofline_profile(path, path, "h100-sxm")
 
 
+def read_named(path):
+    return simlab.estimate(target=path, drafter="mtp", device="h100-sxm", engine="vllm", acceptance=0.6, max_k=2)
+
+
+def read_names(path):
+    """A target's name, a device's and a drafter's. Another name would be looked for on the Hub."""
+    target, device, drafter, *_ = [*path.read_text(errors="replace").split("\n"), "", ""]
+    with mock.patch("huggingface_hub.hf_hub_download", side_effect=OSError):
+        return simlab.estimate(target=target, device=device, drafter=drafter, max_k=2).attrs["verdict"]
+
+
+def read_sheet(path):
+    """The first sheet's XML, within a sound workbook."""
+    with zipfile.ZipFile(io.BytesIO(workbook())) as sound, zipfile.ZipFile(path.with_suffix(".xlsx"), "w") as changed:
+        for name in sound.namelist():
+            changed.writestr(name, path.read_bytes() if name == SHEET else sound.read(name))
+    return read_advice(path.with_suffix(".xlsx"))
+
+
+def read_advice(path):
+    return json.dumps(simlab.advise(path, max_k=4).to_dict()), read_log(path)
+
+
 def read_head_config(path):
     return simlab.roofline_profile(DATA / "heads" / "target", path, "h100-sxm")
 
@@ -304,6 +332,7 @@ TABLES = [
     "\\begin{tabular}{lcc}\n & \\multicolumn{2}{c}{Baseline} & \\multicolumn{2}{c}{k=2} \\\\\nqps & TPOT & throughput & TPOT & "
     "throughput \\\\ \\hline\n1 & 30 ms & 1,200.5 & 20 ms & 1.2k \\\\\n8 & 0.05 s & 900 & pending & 800 \\\\\n\\end{tabular}\n",
     '[{"rig": "a", "k": null, "time_s": 3.5}, {"rig": "a", "k": 2, "time_s": 2.5, "accepted": 7, "drafted": 10, "rounds": 5}]',
+    "k,duration,method\n0,0:40,\n2,0:25.5,ＭＴＰ\n4,0:00:30,ＭＴＰ\n",
     "mode,drafter,engine,drafted,accepted,speedup\noff,,vllm,,,1\nn-max 3,small,vllm,300,150,1.4\n",
 ]  # fmt: skip
 BENCH_SERVE = {
@@ -378,12 +407,27 @@ MIXTURE = {
 }  # fmt: skip
 
 
+IGNORED = {"quant_method": "fp8", "ignore": ["lm_head", "re:.*layers.[01].*mlp.gate$", "model.layers.1.linear_attn*"]}
+FAMILIES = ("DeepSeek-V4-Flash", "GLM-5", "gemma-4-26B-A4B-it", "Nemotron-3-Nano-30B-A3B", "gpt-oss-20b")
+SHEET = "xl/worksheets/sheet1.xml"
+
+
 def as_lines(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def as_parquet(rows):
     parquet.write_table(pa.Table.from_pylist(rows), out := io.BytesIO())
+    return out.getvalue()
+
+
+@cache
+def workbook():
+    book, out = openpyxl.Workbook(), io.BytesIO()
+    for row in (["Runs"], ["k", "tok/s", "acceptance", "method"], [0, 40], [2, 64.5, 0.7, "mtp"], [4, 60, 0.5, "mtp"]):
+        book.active.append(row)
+    book.active["C4"].number_format = "0%"
+    book.save(out)
     return out.getvalue()
 
 
@@ -416,7 +460,7 @@ def stored(read, *patterns):
 
 @cache
 def groups():
-    """Each group's seeds."""
+    """Each group's seeds, or a function that makes them, where that takes a while."""
     logs = ("logs/*.log", "logs/*.prom", "logs/*.txt", "llamacpp/*.log", "llamacpp/*.prom")
     table = "id,round,drafted,accepted,confidence\na,0,2,1,0.5 0.4\na,1,2,2,0.1 0.9\n"
     results = (BENCH_SERVE, BENCH_SERVE | BENCH_COUNTS, BENCH_SERVE | {"accept_length": 2.5}, SGLANG_RESPONSE)
@@ -428,6 +472,11 @@ def groups():
         + written(read_log, "pages.txt", PAGE + re.sub("(?<=} )([0-9]+)", r"\g<1>0", PAGE))
         + written(read_log, "responses.jsonl", as_lines(VLLM_METRICS, VLLM_METRICS)),
         "tables": written(read_log, "table.txt", *TABLES) + written(read_log_at_k, "table.txt", TABLES[-1]),
+        "advice": written(read_advice, "table.txt", *TABLES[:5], TABLES[-2]) + stored(read_advice, "others/*.log", "others/*.jsonl"),
+        "workbooks": written(read_log, "runs.xlsx", workbook()) + written(read_sheet, "sheet.xml", zipfile.ZipFile(io.BytesIO(workbook())).read(SHEET)),
+        "servers": lambda: [Seed(read, "replies.json", replies) for read, replies in conversations()],
+        "names": written(read_names, "names", "Qwen/Qwen3-8B-FP8\nRTX 4090\nQwen3-0.6B-Q4_K_M.gguf", "gpt-oss-20b\nh100-sxm\neagle3")
+        + written(read_named, "config.json", json.dumps(catalogue.model_config("Qwen3.5-9B"))),
         "results": written(read_log, "result.json", *map(as_lines, results))
         + stored(read_log_at_k, "logs/*.json", "logs/*.jsonl", "llamacpp/*.jsonl")
         + stored(simlab.profile_from_bench, "llamacpp/bench-135M.json", "inputs/*bench*"),
@@ -466,6 +515,12 @@ def groups():
         "experiments": written(simlab.load_experiment, "experiment.toml", EXPERIMENT)
         + written(simlab.load_experiment, "manifest.json", json.dumps(manifest)),
         "configs": stored(read_config, "heads/target/config.json")
-        + written(read_config, "config.json", json.dumps(MIXTURE))
+        + written(read_config, "config.json", json.dumps(MIXTURE), json.dumps(MIXTURE | {"quantization_config": IGNORED}))
+        + written(read_config, "config.json", *(json.dumps(catalogue.model_config(name)) for name in FAMILIES))
         + stored(read_head_config, "heads/[de]*/config.json"),
     }  # fmt: skip
+
+
+def seeds_of(group):
+    seeds = groups()[group]
+    return seeds() if callable(seeds) else seeds

@@ -12,7 +12,7 @@ import pytest
 from conftest import A6000, AS_A_USER, DATA, LIVE
 
 import simlab
-from simlab.cli import cli
+from simlab.cli import cli, output
 from simlab.overview import JOBS
 
 BUNDLED = "smollm2-1.7b-135m"
@@ -49,7 +49,7 @@ def test_help_lists_every_command_under_a_job_and_loads_no_library():
     ids=lambda arguments: arguments[0],
 )
 def test_advice_loads_no_slow_library(arguments):
-    assert not in_a_process(*arguments)[1] & {"pandas", "scipy.special", "matplotlib", "urllib3", "torch"}
+    assert not in_a_process(*arguments)[1] & {"pandas", "scipy.special", "matplotlib", "rich", "urllib3", "torch"}
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_advice_loads_no_slow_library(arguments):
         (f"recommend {LIVE} --draft-ms 9 --target-ms 10 --engine vllm", r"Do not speculate.*x \(.* to ", "# Do not"),
         (
             "advise --k 3 --tok-s 63 --acceptance-rate 0.56 --baseline-tok-s 42 --method mtp --engine vllm",
-            r"Speculate\. Best: k=2 .* 1\.55x \(1\.40 to 1\.71\)",
+            r"Speculate\. Best: k=3 .* 1\.50x \(1\.48 to 1\.52\)",
             "--speculative-config",
         ),
         (
@@ -150,3 +150,17 @@ def test_a_sweep_with_trees_prints_the_tokens_a_round(run):
 def test_help_lists_a_command_that_a_program_adds(run, monkeypatch):
     monkeypatch.setitem(cli.commands, "mine", click.Command("mine", help="Do my own thing."))
     assert re.search(r"Other commands:\n  mine +Do my own thing", run("--help").output)
+
+
+def test_a_table_lines_up_wide_characters_and_wraps_its_text(capsys, monkeypatch):
+    monkeypatch.setattr(output, "_WIDEST_TABLE", 32)
+    rows = [{"name": "模型", "gain": 1.5, "why": "one two three four five six"}, {"name": "b\x1b", "gain": None}]
+    output.print_table(rows, {"name": ("name", ""), "gain": ("its\ngain", ".2f"), "why": ("why", "")})
+    assert capsys.readouterr().out.splitlines() == [
+        "        its",
+        "name   gain  why",
+        "─" * 32,
+        "模型   1.50  one two three four",
+        "             five six",
+        "b\\x1b     -  -",
+    ]

@@ -19,6 +19,7 @@ from fuzzing import (
     read_config,
     read_gguf,
     read_imported,
+    seeds_of,
 )
 from pyarrow import parquet
 
@@ -26,6 +27,7 @@ import simlab
 from simlab.policies.specs import parse_grid
 
 HUGE = b"9" * 5000
+SLOW = ("servers", "advice", "names")
 
 
 def read_spec(path):
@@ -108,11 +110,11 @@ def test_a_damaged_parquet_footer_never_brings_the_process_down(write):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("group", groups())
+@pytest.mark.parametrize("group", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in groups()])
 def test_seeded_damage(write, group):
     if group == "chats":
         pytest.importorskip("tokenizers")
-    seeds, chance, refused = groups()[group], random.Random(0), 0
+    seeds, chance, refused = seeds_of(group), random.Random(0), 0
     for seed in seeds:
         seed.read(write(seed.name, seed.content))
     for _ in range(150):

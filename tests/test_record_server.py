@@ -16,6 +16,7 @@ from local_servers import FOLDER, Simulated, Stored, chance
 import simlab
 from simlab.engines.remote import client
 from simlab.engines.remote.server import connect
+from simlab.engines.remote.streams import drafter_of
 
 TINY = DATA / "heads" / "target"
 # The second prompt's output crosses the end of a cached block. One request at a time, the same requests are sent.
@@ -428,3 +429,23 @@ def test_ctrl_c_does_not_wait_for_the_server_and_torch_is_not_needed(write, tmp_
         done.set()
         result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and "8 of 8 requests have their output" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("shown", "method", "model"), [(None, "mtp", None), ("big", "mtp", None), ("head", "eagle", "head")]
+)
+def test_sglangs_eagle_with_no_weights_of_its_own_is_mtp(shown, method, model):
+    with Simulated("sglang", "eagle", k=2) as server:
+        server.settings = {"speculative_draft_model_path": shown, "model_path": "big"}
+        header = simlab.record(server.url, "served", TEXTS[:1], max_new_tokens=4).header
+        assert (header.method, header.drafter) == (method, model)
+        assert drafter_of(connect(server.url)) == (True, method, model or "", 2)
+
+
+def test_a_draft_past_a_served_heads_length_needs_another_server_and_no_depth():
+    with Simulated("vllm", "eagle3", k=2) as server:
+        trace = simlab.record(server.url, "served", TEXTS[:3], method="eagle3", max_new_tokens=20)
+    with pytest.raises(simlab.Unanswerable, match="start the server with drafts of") as refusal:
+        simlab.replay(trace, "heuristic", **FLAT)
+    reason = simlab.recommend(trace, simlab.Profile(target_ms=10, draft_ms=0.01), "vllm").reason
+    assert "start the server with drafts of 4" in reason and "--depth" not in f"{reason} {refusal.value}"

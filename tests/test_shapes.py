@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import json
+import re
 import warnings
 
 import pytest
@@ -124,7 +125,7 @@ def test_bits_as_each_quantiser_states_them(stated, bits, recwarn):
 
 def test_experts_may_be_quantised_apart():
     sparse = LLAMA | {"num_local_experts": 8, "num_experts_per_tok": 2}
-    spared = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    spared = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "*.router", "lm_head"]}
     for config, dense_bits in (
         (sparse | {"quantization_config": spared}, 16),
         (sparse | {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}, 8),
@@ -156,3 +157,52 @@ def test_a_damaged_config_gives_a_profile_or_a_message(family, changed, absent):
     for name, value in itertools.product(stored, (None, 0, -3, 2.5, "x", True, [], [[1]], {"a": 1}, 1e300)):
         with contextlib.suppress(simlab.SimlabError):
             assert simlab.roofline_profile(stored | {name: value}, None, "l40s").target_ms > 0
+
+
+SMALL = {
+    "model_type": "qwen2_moe", "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 500,
+    "num_key_value_heads": 2, "intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48, "mlp_only_layers": [0],
+}  # fmt: skip
+
+
+def small_models_matrices():
+    """Each matrix of SMALL under its name in a checkpoint, with its weights."""
+    found = {"lm_head": 64 * 500}
+    for layer in range(4):
+        sizes = {f"self_attn.{name}_proj": 64 * (32 if name in "kv" else 64) for name in "qkvo"}
+        networks = {"mlp.shared_expert": 48} | {f"mlp.experts.{n}": 32 for n in range(4)} if layer else {"mlp": 96}
+        sizes |= {
+            f"{one}.{name}_proj": 64 * width for one, width in networks.items() for name in ("gate", "up", "down")
+        }
+        found |= {
+            f"model.layers.{layer}.{name}": size for name, size in (sizes | {"mlp.gate": 256 * bool(layer)}).items()
+        }
+    return found
+
+
+@pytest.mark.parametrize(
+    ("key", "entries", "meant"),
+    [
+        ("ignore", ["lm_head"], "lm_head"),
+        ("ignore", ["re:.*self_attn.*", "re:.*mlp.gate$", "re:visual.*"], r"self_attn|mlp\.gate$"),
+        ("ignore", [r"re:model\.layers\.[01]\..*", "re:.*shared_expert.*"], r"layers\.[01]\.|shared"),
+        ("ignore", [f"model.language_model.layers.{n}.self_attn.o_proj" for n in (0, 3)], r"[03]\.self_attn\.o"),
+        ("modules_to_not_convert", ["mlp.gate", "down_proj", "model.visual"], r"mlp\.gate$|down_proj"),
+        ("exclude_modules", ["model.layers.2.self_attn*", "*lm_head"], r"2\.self_attn|lm_head"),
+        ("ignored_layers", ["model.layers.3"], r"layers\.3\."),
+        ("ignore", ["mtp.layers.0.self_attn.q_proj", "model.visual.blocks.0.mlp"], "nothing"),
+    ],
+)
+def test_what_a_quantiser_ignores_keeps_its_bits(key, entries, meant):
+    shape = read_shape(SMALL | {"quantization_config": {"quant_method": "fp8", key: entries}})
+    expected = sum(size * (2 if re.search(meant, name) else 1) for name, size in small_models_matrices().items())
+    assert shape.weight_bytes(1) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("pattern", ["re:(", "re:(.*)*x", "re:.*.*.*.*.*.*x"])
+def test_a_pattern_that_cannot_be_matched_quickly_is_refused(pattern):
+    config = SMALL | {"quantization_config": {"bits": 4, "ignore": [pattern]}}
+    with pytest.raises(simlab.SimlabError, match="Give --bits"):
+        read_shape(config)
+    assert read_shape(config, 4).bits == 4

@@ -3,6 +3,7 @@
 import pytest
 from conftest import DATA, as_saved
 
+import simlab
 from simlab import SimlabError, advise, read_runs
 
 SWEEP = [(0, 25, 1), (2, 15.625, 2.4), (4, 1000 / 60, 3)]  # k, ms a token, tokens a round
@@ -139,3 +140,23 @@ def test_what_is_passed_over_is_said(write):
 def test_a_table_above_one_of_its_logs_is_read(write):
     log = (DATA / "logs" / "tail-of-log.log").read_text()
     assert figures(read_runs(write("post", f"{FORMS[4]}\n\n{log}"))) == SWEEP
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "k,time\n0,0:40\n3,0:25\n",
+        "k;Elapsed\n0;1:20,0\n3;0:50,0\n",
+        "| k | duration (h:mm:ss) |\n|-|-|\n| 0 | 1:36:00 |\n| 3 | 1:00:00 |\n",
+        "k,time,tok_s\n0,14:05,40\n3,14:09,64\n",
+        "k，method，tok_s\n0，，40\n3，ＭＴＰ，64\n",
+    ],
+)
+def test_a_stopwatchs_readings_and_full_width_text(write, table):
+    advice = simlab.advise(write("runs.csv", table))
+    assert (advice.best_k, advice.speedup) == (3, pytest.approx(1.6))
+
+
+def test_a_time_of_day_is_no_duration(write):
+    with pytest.raises(simlab.SimlabError, match="No column reads as a speed"):
+        simlab.advise(write("runs.csv", "k,time\n0,14:05\n3,14:09\n"))

@@ -11,6 +11,7 @@ from fake_machine import PROMPTS, machine_fixture, write_model  # noqa: F401
 import simlab
 from simlab.advice.tuning import stages, timing
 from simlab.advice.tuning.decision import decide, with_expected
+from simlab.advice.tuning.llamacpp import LlamaCppSetup
 from simlab.advice.tuning.timing import Stopwatch
 from simlab.engines.llamacpp.models import Models
 
@@ -114,11 +115,11 @@ def test_a_repeat_with_a_longer_text_is_not_taken_for_a_slower_one():
     assert (found.speedup, found.tok_s, found.noise, found.same_outputs) == pytest.approx((2, 100, 0, 2))
 
 
-def verdict(*rows, drafted=9, prefill_ratio=1.0, prefill_share=0.0):
+def verdict(*rows, drafted=9, prefill_ratio=1.0, prefill_share=0.0, repeats=3):
     columns = ["settings", "estimate", "predicted_speedup", "measured_speedup", "noise"]
     timed = pd.DataFrame([("", 1, 1, 1, 0), *rows], columns=columns).astype(dict.fromkeys(columns[1:], float))
     timed = timed.assign(kind="a kind", policy="static", drafted=drafted, prefill_ratio=prefill_ratio, low_share=0.9)
-    return decide(with_expected(timed, 1 / 3), pd.DataFrame({"kind": []}), [], prefill_share)
+    return decide(with_expected(timed, 1 / 3), pd.DataFrame({"kind": []}), [], prefill_share, repeats=repeats)
 
 
 def test_the_verdict_counts_the_prompt_that_the_drafter_must_read():
@@ -137,3 +138,30 @@ def test_the_verdict_trusts_neither_a_few_prompts_nor_a_belied_prediction():
     assert not verdict(("lost when timed", 1.5, 0.95, 0.95, 0.01)).speculate
     untimed = verdict(("untimed", 1.3, 1.4, None, None))
     assert untimed.speculate and untimed.measured_speedup is None and "ran out" in untimed.reason
+
+
+@pytest.mark.parametrize("measured", [2.74, 0.9])
+def test_one_timing_far_outside_its_range_decides_nothing(measured):
+    spoilt, steady = ("spoilt", 1.78, 1.78, measured, None), ("steady", 1.5, 1.5, 1.52, None)
+    alone = verdict(spoilt, repeats=1)
+    assert alone.verdict == "open" and "predicted at 1.78x" in alone.reason
+    beside = verdict(spoilt, steady, repeats=1)
+    assert beside.settings == "steady" and "not advised until" in beside.notes[0]
+    assert verdict((*spoilt[:4], 0.2), repeats=2).verdict == "open"
+    assert verdict((*spoilt[:4], 0.01), repeats=2).verdict == ("pays" if measured > 1 else "loses")
+
+
+def test_a_timing_that_a_busy_machine_spoilt_is_taken_again(machine, monkeypatch):
+    totals, slowed = LlamaCppSetup.totals, []
+
+    def busy_once(setup, settings, items):
+        found = np.array(totals(setup, settings, items))
+        if not settings and not slowed:
+            slowed.append(settings)
+            found[:, 3] *= 1.55
+        return found.tolist()
+
+    monkeypatch.setattr(LlamaCppSetup, "totals", busy_once)
+    result = machine.tune(machine.drafter, depth=3, limit=4)
+    assert (result.repeats, result.verdict) == (3, "pays")
+    assert result.measured_speedup == pytest.approx(result.predicted_speedup, rel=1e-4)

@@ -43,7 +43,7 @@ def test_replay_gives_the_servers_counts(files):
         result = simlab.replay(trace, f"llamacpp:max={k},p_min={p_min}", draft_ms=1, target_ms=9)
         assert result.summary["fidelity"] == "exact"
         with models.serve(models.settings_at(k, p_min)) as server:
-            replies = [server.complete(request["prompt"], 20) for request in requests]
+            replies = [server.complete(request["prompt"], 20, False).fields for request in requests]
         for request, reply, row in zip(requests, replies, result.requests.itertuples()):
             drafted, accepted = (reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted"))
             assert (reply["tokens"], drafted) == (request["output"], row.drafted)

@@ -12,7 +12,7 @@ from simlab.core.files import PathLike, guarded, several
 from simlab.core.limits import MAX_BATCH_SIZE, MAX_DRAFT_TOKENS, check_range
 from simlab.core.notes import Note
 from simlab.drafters.base import Drafter
-from simlab.drafters.methods import METHODS, find_method
+from simlab.drafters.methods import METHODS, named_method
 from simlab.drafters.specs import DRAFTERS, parse_drafter
 from simlab.engines.figures import run_from_figures
 from simlab.engines.profiling.from_bench import read_benches
@@ -116,9 +116,8 @@ class Given:
         drafters: dict[str, Drafter | None] = {}
         for spec in self.method.split("+") if self.method is not None else ():
             name = spec.partition(":")[0].strip().lower()
-            if name not in DRAFTERS and name not in METHODS:  # It may be an engine's spelling: draft-mtp, EAGLE-3.
-                method, rest = find_method(name)
-                name = method if method and rest.strip(" -_") in ("", "draft") else name
+            if name not in DRAFTERS and (method := named_method(name)):  # It may be an engine's spelling: draft-mtp.
+                name = method.name
             if name in DRAFTERS and (":" in spec or name not in METHODS):
                 drafter = parse_drafter(spec)
                 assert isinstance(drafter, Drafter)

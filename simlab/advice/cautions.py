@@ -80,11 +80,8 @@ def about_profile(profile: Profile, forecast: Forecast) -> Iterator[Note]:
     untimed = [part for one, curve in curves for part in untimed_for(profile, curve, forecast.conditions, one.method)]
     yield from profile_caveats(profile, untimed)
     if size > 1 and profile.prefill_token_ms and not first.streaming:
-        yield Note(
-            "stalls-left-out",
-            "The log does not say how long its prompts were, so the stalls for other requests' prefill are left out. "
-            "They bring every speedup closer to 1.",
-        )
+        text = "With no prompt lengths, the stalls for prefill, which bring a speedup closer to 1, are left out."
+        yield Note("stalls-left-out", text)
     yield from pairing_caveats(first.model, first.drafter_model, profile.for_method(first.method or ""))
 
 
@@ -143,9 +140,9 @@ def about_times(forecast: Forecast) -> Iterator[Note]:
         )
     elif len({curve.length_of(run) for run in timed}) == 1:
         extra = min(run.round_ms or 0 for run in timed) / curve.plain_ms - 1
-        text = "One length cannot tell a round's fixed overhead from each drafted token's cost. "
+        text = "One length cannot tell a round's fixed cost from each token's. "
         if extra > 1 and curve.cost.most_fixed >= _LARGE_FIXED_SHARE * extra:
             text += "These rounds are so slow that most of it may be fixed, and then a shorter draft is slower still."
         else:
-            text += "The ranges allow for that, and a run at a second length settles it."
+            text += "The ranges allow for that."
         yield Note("one-length", text)

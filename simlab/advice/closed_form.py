@@ -1,6 +1,7 @@
 """Prices the mean step of a curve under a profile, with no trace."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 
@@ -33,15 +34,19 @@ def _charges(curve: Curve, method: str | None, k: int) -> Charges:
     return Charges(cost._replace(width=width), reads_signals=curve.cut_short, method=method or "")
 
 
-def _mean_ms(profile: Profile, charges: Charges, conditions: Conditions, steps: Steps) -> np.ndarray:
-    """Return the steps' times, as [3 ends of the range, steps]."""
-    prices = Prices([profile], charges, conditions)
-    context = conditions.context or prices.passes[0].context_tokens
-    return prices.with_ends.step_times(steps._replace(context=context)).total_ms.T
+def _timer(profile: Profile, conditions: Conditions) -> Callable[[Charges, Steps], np.ndarray]:
+    """Return a function that gives the times of some steps, as [3 ends of the range, steps]."""
+    prices = cache(partial(Prices, [profile], conditions=conditions))
+
+    def mean_ms(charges: Charges, steps: Steps) -> np.ndarray:
+        context = conditions.context or prices(charges).passes[0].context_tokens
+        return prices(charges).with_ends.step_times(steps._replace(context=context)).total_ms.T
+
+    return mean_ms
 
 
 def plain_step_ms(profile: Profile, conditions: Conditions) -> float:
-    return _mean_ms(profile, Charges(FREE, plain=True), conditions, Steps([0], 0, 0))[FIGURE].item()
+    return _timer(profile, conditions)(Charges(FREE, plain=True), Steps([0], 0, 0))[FIGURE].item()
 
 
 def conditions_of(runs: list[Run], batch_size: int | None) -> Conditions:
@@ -60,7 +65,8 @@ def untimed_for(profile: Profile, curve: Curve, conditions: Conditions, method: 
 
 def profile_pricing(profile: Profile, conditions: Conditions, method: str | None) -> StepPricer:
     """Return a function that prices a curve's mean step under a profile."""
-    batch_size, mean_ms = conditions.batch_size, partial(_mean_ms, profile, conditions=conditions)
+    batch_size, mean_ms = conditions.batch_size, _timer(profile, conditions)
+    plain_ms = plain_step_ms(profile, conditions)
 
     def plain_steps(curve: Curve) -> np.ndarray:
         (other_share, other_length), tree = curve.other_drafts, curve.runs[0].tree
@@ -70,12 +76,12 @@ def profile_pricing(profile: Profile, conditions: Conditions, method: str | None
         passes = 1 if curve.priors.drafts == "block" else np.minimum(curve.drafted + curve.cut_short, curve.lengths)
         backlogs, accepted = in_any(curve.acceptance.whole_share, batch_size), curve.acceptance.accepted.value
         drafting = Steps(np.minimum(verified, MAX_DRAFT_TOKENS), passes, 0, backlogs, batch_size * accepted)
-        by_charges = {one: mean_ms(one, steps=drafting) for one in set(charges)}
+        by_charges = {one: mean_ms(one, drafting) for one in set(charges)}
         step_ms = curve.drafting_share * np.array([by_charges[one][:, at] for at, one in enumerate(charges)]).T
-        step_ms += other_share * mean_ms(Charges(FREE), steps=Steps([min(other_length, MAX_DRAFT_TOKENS)], 0, 0))
-        step_ms += (1 - curve.drafting_share - other_share) * mean_ms(charges[0], steps=Steps([0], 0, 0))
+        step_ms += other_share * mean_ms(Charges(FREE), Steps([min(other_length, MAX_DRAFT_TOKENS)], 0, 0))
+        step_ms += (1 - curve.drafting_share - other_share) * mean_ms(charges[0], Steps([0], 0, 0))
         step_ms += curve.tokens.value * stall_ms(profile, curve.runs[0], batch_size, cost_of(method).catches_up)
-        return step_ms / (plain_step_ms(profile, conditions) + stall_ms(profile, curve.runs[0], batch_size, False))
+        return step_ms / (plain_ms + stall_ms(profile, curve.runs[0], batch_size, False))
 
     return plain_steps
 
@@ -92,7 +98,7 @@ def with_rereads(pricing: StepPricer, profile: Profile, conditions: Conditions, 
     def plain_steps(curve: Curve) -> np.ndarray:
         tokens, whole = curve.tokens.value, curve.acceptance.whole_share
         reread = np.clip((tokens - whole * (curve.lengths + 1)) / np.maximum(1 - whole, 1e-9), 1, curve.lengths)
-        reread_ms = _mean_ms(profile, Charges(FREE), conditions, Steps(reread, 0, 0))
+        reread_ms = _timer(profile, conditions)(Charges(FREE), Steps(reread, 0, 0))
         steps = pricing(curve) + (1 - whole) * reread_ms / plain_step_ms(profile, conditions)
         return steps * tokens / (tokens + 1 - whole)
 

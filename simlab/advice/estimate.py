@@ -16,7 +16,7 @@ from simlab.core.errors import SimlabError, public
 from simlab.core.files import PathLike
 from simlab.core.limits import MAX_DRAFT_TOKENS, check_range
 from simlab.core.notes import Note, announce
-from simlab.drafters.methods import DRAFT_MODEL, METHODS
+from simlab.drafters.methods import DRAFT_MODEL, METHODS, named_method
 from simlab.engines import shell
 from simlab.engines.base import ENGINES, Drafting, Engine
 from simlab.engines.profiling.from_names import (
@@ -24,7 +24,6 @@ from simlab.engines.profiling.from_names import (
     NamedModel,
     find_drafter,
     find_model,
-    named_method,
     profile_from_names,
 )
 from simlab.hardware import catalogue
@@ -86,15 +85,10 @@ def _caveats(supposed: Supposition) -> list[Note]:
     profile, conditions = supposed.profile, supposed.conditions
     notes = profile_caveats(profile, untimed_for(profile, supposed.curve, conditions, supposed.method))
     if supposed.curve.is_textbook:
-        text = (
-            "This is a model: it takes tokens to be accepted independently, where real ones come in easy and hard runs."
-        )
+        text = "This model accepts tokens independently, where real ones come in easy and hard runs."
         notes.insert(0, Note("independent-tokens", text))
     if prefill_caveats(profile, conditions.batch_size, False) or (conditions.batch_size > 1 and conditions.target):
-        text = (
-            "It leaves out the stalls for other requests' prefill, which bring a busy server's speedup closer to 1. "
-            "`simlab load` counts them, given a trace."
-        )
+        text = "This leaves out the stalls for others' prefill, which bring a speedup closer to 1. See `simlab load`."
         notes.append(Note("stalls-left-out", text, profile.name))
     return notes
 

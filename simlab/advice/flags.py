@@ -69,10 +69,7 @@ class Flags:
             self.notes.append(Note("no-flags", refusals[0]))
             return None
         if variant.method is None:
-            text = (
-                "Nothing names the drafter, so the flags are a draft model's. --method gives your own flags and "
-                "surer figures, and --drafter-model its name."
-            )
+            text = "Nothing names the drafter, so the flags are a draft model's. --method also gives surer figures."
             self.notes.append(Note("method-assumed", text))
         elif drafting.model is None and any("DRAFTER" in flags for flags in by_engine.values()):
             text = "Nothing names the drafter's model. Put it in place of DRAFTER, or give --drafter-model."

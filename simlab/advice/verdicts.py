@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from simlab.advice.curve import Table, mean_token_ms
-from simlab.advice.forecast import Forecast, Variant, length_is_known, row_of
+from simlab.advice.forecast import SPEEDUPS, Forecast, Variant, length_is_known, row_of
 from simlab.core.metrics import measure
 from simlab.drafters.base import Drafter
+from simlab.drafters.methods import DRAFT_MODEL
 from simlab.engines import shell
 from simlab.engines.llamacpp.gguf import is_gguf
 from simlab.engines.run import Run
@@ -61,10 +62,9 @@ def on_trace(
         )
     steps = measure("round_steps", totals)
     drafting, verifying = (steps * totals[part] / totals["total_ms"] for part in ("drafter_ms", "verify_ms"))
-    least, most = (f"{totals[end] * decoding / totals['speedup']:.2f}" for end in ("speedup_low", "speedup_high"))
-    ends = f" ({least} to {most})" if least != most else ""
+    figure = _with_ends(*(totals[end] * decoding / totals["speedup"] for end in SPEEDUPS))
     return (
-        f"{_AGAINST}. The best setting, {choice.best.key}, runs at {decoding:.2f}x{ends}: a round yields {tokens:.2f} "
+        f"{_AGAINST}. The best setting, {choice.best.key}, runs at {figure}: a round yields {tokens:.2f} "
         f"tokens but takes as long as {steps:.2f} plain ones, {drafting:.2f} to draft and {verifying:.2f} to verify."
     )
 
@@ -81,7 +81,12 @@ def on_load(choice: Choice, engine: str, settings: int, low: float, loads: "list
 
 
 def _loses(choice: Choice) -> str:
-    return f"{_AGAINST}. The best setting, {choice.best.key}, runs at {choice.best.speedup:.2f}x"
+    figure = _with_ends(choice.best.speedup, choice.best.assured, choice.best.high or choice.best.speedup)
+    return f"{_AGAINST}. The best setting, {choice.best.key}, runs at {figure}"
+
+
+def _with_ends(speedup: float, low: float, high: float) -> str:
+    return f"{speedup:.2f}x" + (f" ({low:.2f} to {high:.2f})" if f"{low:.2f}" != f"{high:.2f}" else "")
 
 
 def _ranged(candidate: Candidate) -> str:
@@ -130,6 +135,9 @@ def on_longest(trace: "Trace", drafter: Drafter, length: int) -> str:
             f" Its length, {length}, is the longest that is searched, so a longer draft may be faster. To see, run "
             f"`simlab sweep` with this trace, drafter, profile and engine, and --policy {grid}."
         )
+    if header.get("served_k") and header.method != DRAFT_MODEL.name:
+        step = drafter.how_to_deepen(2 * length)
+        return f" Its length, {length}, is the server's own, so a longer draft may be faster. To see, {step}."
     # The same outputs serve again, unless the recording needs the target's probabilities or llama-server.
     reusable = drafter.traits.has_tokens and not (header.synthetic or header.sampled_drafts or is_gguf(header.target))
     source = ["--completions", trace.source] if reusable and not drafter.traits.is_log else ["--prompts", "PROMPTS"]
@@ -149,9 +157,7 @@ def on_runs(choice: Choice, table: Table, runs: list[Run], rough: bool) -> str:
     """Word a choice among the rows of a forecast's table. `rough` says that the runs' draft lengths are not known."""
     row = row_of(table, choice.best.key)
     name, is_estimate = _named(row["k"], row["variant"]), not row["measured"]
-    figure = f"measured at {row['speedup']:.2f}x"
-    if is_estimate:
-        figure = f"estimated at {row['speedup']:.2f}x ({row['speedup_low']:.2f} to {row['speedup_high']:.2f})"
+    figure = f"{'estimated' if is_estimate else 'measured'} at {_with_ends(*(row[end] for end in SPEEDUPS))}"
     guessed = next((run.k for run in runs if "k" in run.assumed), None) if rough else None
     proviso = f", if the run had k={guessed}" if guessed else ""
     if not choice.pays and is_estimate and row["speedup_high"] > 1:
@@ -210,6 +216,8 @@ def on_timings(choice: Choice, row: "pd.Series", replayed: "pd.DataFrame", why: 
         )
         if row["drafted"] == 0:
             text += " It drafted nothing when it was timed."
+        elif row["in_doubt"]:
+            text += f" It was predicted at {predicted:.2f}x, and there was no time to find which is right."
         elif choice.best.speedup > 1 or (expected <= 1 < measured):
             text += " That is too little, or too unsure, to count on."
     if expected > 1 >= choice.best.speedup:

@@ -4,11 +4,14 @@ Users' text is never read as markup, and cannot send control codes to the termin
 """
 
 import contextlib
+import itertools
 import json
 import math
 import os
+import shutil
 import sys
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,6 +25,7 @@ Columns = Mapping[str, tuple[str, str]]  # Each column's key maps to its heading
 PREDICTED_AND_MEASURED = {"predicted_speedup": ("predicted", ".2f"), "measured_speedup": ("measured", ".2f")}
 VERDICTS = {"pays": "Speculate.", "open": "The verdict is open.", "loses": "Do not speculate."}
 
+_WIDEST_TABLE, _NARROWEST_TEXT = 200, 16  # The first holds where no terminal sets the width.
 _STYLES: dict[str, dict[str, Any]] = {
     "accepted": {"fg": "green"},
     "rejected": {"fg": "red", "strikethrough": True},
@@ -91,26 +95,40 @@ def print_json(value: Any) -> None:
     _echo(json.dumps(finite(value)))
 
 
+def _width(text: str) -> int:
+    """Return the columns that a text takes on a terminal, where a Chinese character takes two."""
+    return len(text) + sum(unicodedata.east_asian_width(char) in "WF" for char in text)
+
+
 def print_table(rows: Iterable[Mapping[str, Any]], columns: Columns) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    """Print the rows under their headings. If that is too wide, the widest columns of text are wrapped.
 
-    def cell(value: Any, pattern: str) -> Text:
+    rich could do this too, but loading it would add a tenth to a short command's time.
+    """
+
+    def cell(value: Any, pattern: str) -> str:
         missing = value is None or (isinstance(value, float) and math.isnan(value))
-        return Text("-" if missing else printable(format(value, pattern)))
+        return "-" if missing else " ".join(printable(format(value, pattern)).split())
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading, pattern in columns.values():
-        table.add_column(heading, justify="right" if pattern else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(cell(row.get(key), pattern) for key, (_, pattern) in columns.items()))
-    console = Console()
-    console = console if console.is_terminal else Console(width=200)
-    with console.capture() as drawn:
-        console.print(table)
-    _echo("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+    headings, patterns = zip(*columns.values())
+    body = [[cell(row.get(key), pattern) for key, pattern in zip(columns, patterns)] for row in rows]
+    depth = max(heading.count("\n") for heading in headings) + 1
+    top = list(zip(*(([""] * depth + heading.split("\n"))[-depth:] for heading in headings)))
+    widths = [max(map(_width, column)) for column in zip(*top, *body)]
+    room = (shutil.get_terminal_size().columns if sys.stdout.isatty() else _WIDEST_TABLE) - 2 * (len(widths) - 1)
+    texts = [at for at, pattern in enumerate(patterns) if not pattern]
+    while texts and sum(widths) > room and widths[widest := max(texts, key=widths.__getitem__)] > _NARROWEST_TEXT:
+        widths[widest] -= 1
+
+    def lines(row: Iterable[str]) -> Iterator[str]:
+        wrapped = (textwrap.wrap(text, width or 1, break_on_hyphens=False) for text, width in zip(row, widths))
+        for parts in itertools.zip_longest(*wrapped, fillvalue=""):
+            gaps = (" " * (width - _width(part)) for part, width in zip(parts, widths))
+            yield "  ".join(gap + part if right else part + gap for part, gap, right in zip(parts, gaps, patterns))
+
+    rule = ("─" if "utf" in str(sys.stdout.encoding).lower() else "-") * (sum(widths) + 2 * (len(widths) - 1))
+    drawn = [*itertools.chain(*map(lines, top)), rule, *itertools.chain(*map(lines, body))]
+    _echo("\n".join(line.rstrip() for line in drawn))
 
 
 def print_facts(facts: Mapping[str, Any]) -> None:

@@ -131,6 +131,14 @@ def read_figure(text: str, most: float = 1e18) -> Figure | None:
     return Figure(match[0], readings, None, rest)
 
 
+def read_duration(text: str) -> Figure | None:
+    """Return the seconds of a text that is all a stopwatch's reading, such as 0:25, 1:02.5 or 1:02:03."""
+    if not (match := re.fullmatch(r"(?:(\d{1,4}):(?=[0-5]?\d:))?(\d{1,4}):([0-5]\d(?:[.,]\d{1,9})?)", text.strip())):
+        return None
+    seconds = 3600 * int(match[1] or 0) + 60 * int(match[2]) + float(match[3].replace(",", "."))
+    return Figure(match[0], dict.fromkeys(".,", seconds), Unit("time", 1000, "s"))
+
+
 def shown_mark(figures: Iterable[Figure]) -> str | None:
     """Return the decimal mark, if these figures show exactly one."""
     marks = {mark for figure in figures if len(figure.readings) == 1 for mark in figure.readings}

@@ -171,6 +171,10 @@ class Drafter:
         """Say whether the drafts under this setting are partly guessed, and not all recorded."""
         return False
 
+    def how_to_deepen(self, depth: int) -> str:
+        """Say how to get a trace that answers drafts of this length."""
+        return f"record again with --depth {depth}"
+
     def _how_to_get(self, signal: str) -> str:
         """Say what the user can do about a signal that the drafter lacks."""
         return f"A drafter of kind '{self.name}' has none. Use static, heuristic or oracle, or record a full trace."

@@ -79,6 +79,11 @@ class Lengths(Imported):
             )
         return super().refusal(setting)
 
+    def how_to_deepen(self, depth: int) -> str:
+        if self._served_k and self.header.method != DRAFT_MODEL.name:
+            return f"start the server with drafts of {depth} tokens and record again"
+        return super().how_to_deepen(depth)
+
     def _is_other_width(self, setting: Setting) -> bool:
         """Say whether an engine might draft other tokens under this setting than the server did."""
         may_be_one_pass = self._is_one_pass or (self._served_k and not known_method(self.header.method))

@@ -1,6 +1,7 @@
 """The ways of drafting that simlab knows, and what engines, tables and users call them."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -95,7 +96,7 @@ _SPELLINGS = {
 
 def find_method(text: str) -> tuple[str | None, str]:
     """Return the method that a text names, if any, and the rest of the text."""
-    text = text.lower().strip()
+    text = unicodedata.normalize("NFKC", text).lower().strip()  # Full-width letters become plain ones.
     for pattern, name in _SPELLINGS.items():
         if match := re.search(rf"(?<![a-z])(?:{pattern})", text):
             llamacpp_name = "ngram-" + re.sub("[_ ]", "-", match[0].partition("gram")[2][1:])
@@ -111,6 +112,12 @@ def method_name(logged: str) -> str:
 def known_method(name: str | None) -> Method | None:
     """Return the method of this name, or None if a run names no method or an unknown one."""
     return METHODS.get(name or "")
+
+
+def named_method(text: str) -> Method | None:
+    """Return the method that is called so, by simlab or by an engine."""
+    name, rest = find_method(text)
+    return known_method(text.lower()) or (known_method(name) if rest.strip(" -_") in ("", "draft") else None)
 
 
 def drafts_of(name: str | None) -> str | None:

@@ -201,8 +201,8 @@ class Engine:
         """Say where a real run will differ from the prediction."""
         notes: list[str] = []
         if profile and profile.engine not in ("", self.name):
-            measured = f"'{profile.name}' was measured on another engine, {profile.engine}."
-            notes.append(Note("other-engine", f"{measured} The times on {self.name} will differ.", profile.name))
+            text = f"'{profile.name}' was measured on another engine, {profile.engine}, so {self.name} will differ."
+            notes.append(Note("other-engine", text, profile.name))
         return notes
 
     @property
@@ -213,7 +213,7 @@ class Engine:
 ENGINES: Registry[Engine] = Registry(
     "engine",
     {name: f"simlab.engines.{name}:ENGINE" for name in BUILT_IN_ENGINES}
-    | {name: f"simlab.engines.others:{name.upper()}" for name in ADVISED_ENGINES},
+    | {name: f"simlab.engines.others:BY_NAME.{name}" for name in ADVISED_ENGINES},
 )
 _EngineClass = TypeVar("_EngineClass", bound=type[Engine])
 

@@ -10,7 +10,7 @@ from simlab.core.records import count, number
 from simlab.engines.conditions import OUTPUT_TOKENS, PROMPT_TOKENS, REQUEST_RATE, UNLIMITED
 from simlab.engines.figures import run_from_length
 from simlab.engines.run import Run, Streaming
-from simlab.engines.text import json_objects, labelled, log_lines
+from simlab.engines.text import json_objects, labelled, log_lines, sources
 
 RATES = "spec_decode_per_position_acceptance_rates"
 _KEYS = {  # Each label of the text maps to its key in the JSON.
@@ -181,10 +181,7 @@ def read_results(path: PathLike, server: str) -> list[Result]:
     """Return the results in the file that were measured on the engine named `server`."""
     objects = json_objects(path, *_RESULT_KEYS)
     results = [Result(0, where, fields) for where, fields in objects if any(key in fields for key in _RESULT_KEYS)]
-    if len({result.source for result in results}) < len(results):
-        for place, result in enumerate(results, 1):
-            result.source = f"{path}, item {place}"
     results = results or _text_results(path)
-    if len(results) == 1:
-        results[0].source = str(path)
+    for result, source in zip(results, sources(path, [result.source for result in results])):
+        result.source = source
     return [result for result in results if result.server == server]

@@ -2,18 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from simlab.core.errors import SimlabError
 from simlab.core.files import PathLike
 from simlab.core.records import number
 from simlab.engines.run import Run
-from simlab.engines.text import log_lines
+from simlab.engines.text import Line, lines_in, log_lines
 
 _SPEC = "spec_decode_num_"
 _PROCESS = re.compile(r"(python_gc_objects_collected_total\{generation=\"0\"\}|process_start_time_seconds) (\d\S*)$")
-_FIGURE = re.compile(r"\d+\.?\d*(e[-+]?0?\d)?")
+_FIGURE = re.compile(r"\d+\.?\d*(e[-+]?0?\d|e\+0?1[0-7])?")  # vLLM writes ten billion as 1.0e+010.
 _MOST_SERVERS = 8  # A page is compared with those of this many servers before it.
 
 Series = tuple[str, str]  # This is a name, without its family's prefix and without `_total`, and its labels.
@@ -28,6 +28,13 @@ class Scrape:
     samples: dict[Series, float] = field(default_factory=dict)
     counters: set[Series] = field(default_factory=set)  # These series only rise while the server runs.
     started: dict[Series, str] = field(default_factory=dict)  # These give the time at which the server started.
+
+    def has(self, name: str) -> bool:
+        return any(one == name for one, _ in self.samples)
+
+    @property
+    def models(self) -> list[str]:
+        return sorted({name for _, labels in self.samples for name in re.findall(r'model_name="([^"]*)"', labels)})
 
     def total(self, *names: str) -> float:
         return sum(value for (name, _), value in self.samples.items() if name in names)
@@ -55,12 +62,26 @@ class Scrape:
         return not self.tokens or (in_order and self._length == later._length)
 
 
+def _sample(family: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![\w(]){family}[:_](\w+?)(_total)?(\{{[^{{}}]*\}})? (-?\d\S*)(?: \d+)?$")
+
+
 def scrapes(path: PathLike, family: str) -> list[Scrape]:
-    """Return the pages in a file. A new one begins where a series comes again."""
-    pattern = re.compile(rf"(?<![\w(]){family}[:_](\w+?)(_total)?(\{{[^{{}}]*\}})? (-?\d\S*)(?: \d+)?$")
-    pages, seen = [Scrape(path, f"{path}, line 1")], set[Series]()
-    marks = f"{family}:", f"{family}_", "python_gc_", "process_start_"
-    for line in log_lines(path, *marks, fits=lambda text: pattern.search(text) or _PROCESS.search(text[-200:])):
+    """Return the pages in a file."""
+    pattern, marks = _sample(family), (f"{family}:", f"{family}_", "python_gc_", "process_start_")
+    found = log_lines(path, *marks, fits=lambda text: pattern.search(text) or _PROCESS.search(text[-200:]))
+    return _pages(found, path, family)
+
+
+def scrapes_in(text: str, url: str, family: str) -> list[Scrape]:
+    """Return the pages in a server's reply."""
+    return _pages(lines_in(text), url, family)
+
+
+def _pages(lines: Iterable[Line], path: PathLike, family: str) -> list[Scrape]:
+    """Return the pages that these lines hold. A new one begins where a series comes again."""
+    pattern, pages, seen = _sample(family), [Scrape(path, f"{path}, line 1")], set[Series]()
+    for line in lines:
         if match := pattern.search(line.text):
             name, suffix, labels, value = match.groups("")
         elif match := _PROCESS.search(line.text[-200:]):
@@ -121,9 +142,8 @@ class Page:
         self.source, self.engine = last.source, engine
         if self.is_window:
             self.source += f" since {first.source.removeprefix(f'{last.path}, ')}"
-        models = {name for _, labels in last.samples for name in re.findall(r'model_name="([^"]*)"', labels)}
-        if len(models) > 1:
-            names = ", ".join(sorted(models))
+        if len(last.models) > 1:
+            names = ", ".join(last.models)
             raise SimlabError(f"{self.source} holds the counters of several models ({names}). Keep one's.")
         self.totals: dict[str, float] = {}
         self._positions: dict[int, float] = defaultdict(float)

@@ -1,7 +1,6 @@
 """What a server's /metrics pages say of its traffic: the rate, the requests' lengths, and the size of its cache."""
 
 import re
-import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from simlab.core.errors import SimlabError
-from simlab.core.files import PathLike, guarded, several, write_text
+from simlab.core.files import PathLike, guarded, several
 from simlab.core.limits import MAX_PROMPT_TOKENS, MAX_REQUEST_TOKENS
-from simlab.engines.counters import Scrape, by_start, scrapes
+from simlab.engines.counters import Scrape, by_start, scrapes, scrapes_in
 
 Pages = PathLike | Iterable[PathLike]
 
@@ -103,7 +102,7 @@ def _observed(pages: list[Scrape], names: _Names, seconds: float | None) -> Obse
     window = {
         series: value - before.get(series, 0) for series, value in last.samples.items() if series in last.counters
     }
-    if len({name for _, labels in window for name in re.findall(r'model_name="([^"]*)"', labels)}) > 1:
+    if len(last.models) > 1:
         raise SimlabError(f"{last.source} holds the counters of several models. Keep one's.")
     lengths = RequestLengths(
         _lengths(window, names.prompts, MAX_PROMPT_TOKENS, last.source),
@@ -149,12 +148,10 @@ def observe(pages: Pages) -> Observed:
     if len(given) > 1:
         raise SimlabError("--traffic takes one server's address, or else saved pages.")
     client = Client(str(given[0]).removesuffix("/metrics"))
-    with tempfile.TemporaryDirectory() as folder:
-        write_text(path := Path(folder, "metrics"), client.text("/metrics"))
-        try:
-            (page, *_), names = _pages_of([path])
-        except SimlabError:
-            raise SimlabError(f"{client.url}/metrics is not that of vLLM or SGLang.") from None
-    page.source = f"{client.url}/metrics"
-    starts_s = [float(text) for text in page.started.values() if re.fullmatch(r"[\d.]+(e\+?\d\d?)?", text)]
+    url, text = f"{client.url}/metrics", client.text("/metrics")
+    readings = ((page, names) for engine, names in _ENGINES.items() for page in scrapes_in(text, url, engine))
+    if not (reading := next(readings, None)):
+        raise SimlabError(f"{url} is not that of vLLM or SGLang.")
+    page, names = reading
+    starts_s = [float(text) for text in page.started.values() if re.fullmatch(r"\d{1,20}\.?\d*(e\+?\d\d?)?", text)]
     return _observed([page], names, time.time() - min(starts_s) if starts_s else None)

@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from simlab.core.errors import SimlabError
 from simlab.core.files import PathLike, lines
@@ -110,6 +110,10 @@ def log_lines(path: PathLike, *marks: str, fits: Callable[[str], object] = bool)
         yield from block.search(marks, fits)
 
 
+def lines_in(text: str) -> Iterator[Line]:
+    return (Line(at, _plain(line), line) for at, line in enumerate(text.splitlines(), 1))
+
+
 def launches(text: str, command: str) -> bool:
     """Return whether a line runs a command, given as a pattern. A server's hints and prose only speak of one."""
     match = re.search(rf"(?:{command}) (?!(?:{_PROSE})[.,]?(?: |$))\S", text)
@@ -150,6 +154,26 @@ def labelled(path: PathLike, labels: Collection[str], *marks: str) -> list[tuple
     commonest = Counter(match[1] for _, match in matches).most_common(1)
     prefix = commonest[0][0] if commonest and commonest[0][1] > 1 else None
     return [(at, match[2], match[3]) for at, match in matches if match[1] in (None, prefix)]
+
+
+_Value = TypeVar("_Value")
+
+
+def summaries(path: PathLike, entries: Iterable[tuple[int, str, _Value]]) -> list[tuple[str, dict[str, _Value]]]:
+    """Gather labelled lines into summaries, each with its place. A new one begins where a label comes again."""
+    found: list[tuple[str, dict[str, _Value]]] = []
+    for at, label, value in entries:
+        if not found or label in found[-1][1]:
+            found.append((f"{path}, line {at}", {}))
+        found[-1][1][label] = value
+    return found
+
+
+def sources(path: PathLike, places: list[str]) -> list[str]:
+    """Name the results at these places of a file: by the file if there is one, and else by their lines or order."""
+    if len(set(places)) < len(places):
+        return [f"{path}, item {place}" for place in range(1, len(places) + 1)]
+    return places if len(places) > 1 else [str(path)] * len(places)
 
 
 _OPENING = re.compile(r"""\{\s*(?:["']|$)""")

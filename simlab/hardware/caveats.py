@@ -22,10 +22,7 @@ def noise_caveats(profile: Profile) -> list[Note]:
     spread = profile.spread.get("target", 0)
     if spread <= _NOISY_SPREAD:
         return []
-    text = (
-        f"'{profile.name}' is noisy: the times of one and the same pass spread by {spread:.0%}, which can change the "
-        "order of the settings. Close other programs, and measure it again."
-    )
+    text = f"'{profile.name}' is noisy, by {spread:.0%}, which can reorder the settings. Measure it again when idle."
     return [Note("noisy-profile", text, profile.name)]
 
 
@@ -54,11 +51,8 @@ def profile_caveats(profile: Profile, untimed: list[str]) -> list[Note]:
 def prefill_caveats(profile: Profile, size: int, with_prefill: bool) -> list[Note]:
     """Say where prefill is left out of a batch that it would stall."""
     if size > 1 and profile.prefill_tokens and not with_prefill:
-        text = (
-            f"'{profile.name}' times a batch without the stalls for other requests' prefill, which bring a busy "
-            "server's speedup closer to 1."
-        )
-        step = "--with-prefill counts them, and so does `simlab load`."
+        text = f"'{profile.name}' leaves out the stalls for others' prefill, which bring a speedup closer to 1."
+        step = "--with-prefill counts them."
         return [Note("stalls-left-out", text, profile.name, step=step)]
     return []
 
@@ -69,13 +63,10 @@ def pairing_caveats(target: str | None, drafter: str | None, profile: Profile) -
         return []
     recorded = " with ".join(filter(None, map(short_name, (target, drafter))))
     timed = " with ".join(filter(None, map(short_name, (profile.target, profile.drafter))))
-    effect = "One pair's rounds are priced with another pair's timings, so the speedups predict neither pair."
+    effect = "so the speedups predict neither pair"
     if same_model(*map(_unquantised, (target, profile.target))) and same_model(
         *map(_unquantised, (drafter, profile.drafter))
     ):
-        effect = (
-            "By their names these are the same models in other files. Another precision changes some tokens, so "
-            "record the files that you will run to get their own rounds."
-        )
-    text = f"The recording is of {recorded}, but '{profile.name}' times {timed}. {effect}"
+        effect = "whose other precision may change some tokens. Record the files that you will run"
+    text = f"The recording is of {recorded}, but '{profile.name}' times {timed}, {effect}."
     return [Note("other-models", text, profile.name, "void")]

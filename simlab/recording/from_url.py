@@ -18,13 +18,13 @@ from simlab.drafters.methods import METHODS
 from simlab.engines.llamacpp.build import ServerFlags
 from simlab.engines.llamacpp.gguf import Gguf, is_gguf
 from simlab.engines.llamacpp.models import Models, ServerTokenizer
-from simlab.engines.remote.client import is_url
-from simlab.engines.remote.server import LlamaCppServer, RemoteServer, ServerPrompt, connect, found
+from simlab.engines.remote.client import SERVED, is_url
+from simlab.engines.remote.server import RemoteServer, ServerPrompt, connect, found
 from simlab.engines.remote.tokenizer import RemoteTokenizer
 from simlab.recording import saved
 from simlab.recording.journal import Journal, destination
 from simlab.recording.plan import DEFAULT_NEW_TOKENS, Item, origin_of
-from simlab.recording.served_drafter import SERVED, served_drafter
+from simlab.recording.served_drafter import served_drafter
 from simlab.recording.stages import ServerRecording, Work, Workload
 from simlab.traces import Trace, TraceLike
 from simlab.traces.tree_shape import Trees
@@ -46,8 +46,7 @@ class UrlRecording(ServerRecording):
 
     def threads(self, server: RemoteServer) -> int:
         """More requests than llama-server has slots would push each other out of its cache."""
-        slots = server.props.get("total_slots") if isinstance(server, LlamaCppServer) else None
-        return min(self._in_flight, slots) if type(slots) is int and slots > 0 else self._in_flight
+        return min(self._in_flight, server.slots or self._in_flight)
 
     def take_prompts(self, prompts: list[Prompt]) -> Work:
         """Make the items, and return the work of the stage "output"."""

@@ -11,11 +11,10 @@ import random
 from typing import Any, NamedTuple
 
 from simlab.core.errors import SimlabError
-from simlab.drafters.methods import METHODS, drafts_of, method_name
-from simlab.engines.remote.server import RemoteServer, Reply, SglangServer, found
+from simlab.drafters.methods import METHODS, drafts_of
+from simlab.engines.remote.server import LlamaCppServer, RemoteServer, Reply, SglangServer, found
 from simlab.recording.plan import Item
 
-SERVED = "served"  # As a drafter's name, this means the server's own.
 _WALK_TOKENS = 64  # An output is generated again in stretches of this length, so that a flipped token wastes little.
 _PROBES, _PROBE_PROMPT, _PROBE_TOKENS, _COMMON_IDS = 3, 8, 24, 5000
 _LEAST_LEARNT = 4  # Arithmetic alone does not make repeated probes accept this many more tokens in all.
@@ -130,7 +129,7 @@ class _VllmDrafter(ServedDrafter):
     """
 
     def _counts(self, reply: Reply, *names: str) -> list[int]:
-        return [self.server.field(reply.fields, int, "metrics", "speculative_decoding", name) for name in names]
+        return [self.server.count(reply.fields, "metrics", "speculative_decoding", name) for name in names]
 
     def _find(self, prompt: list[int]) -> None:
         reply = self.server.complete(prompt[-_PROBE_PROMPT:], 2, ignore_eos=True)
@@ -139,7 +138,7 @@ class _VllmDrafter(ServedDrafter):
                 f"{self.server.url} gives no counts of drafts. Start it with a --speculative-config, and with "
                 "--per-request-spec-decode-metrics detailed."
             )
-        [self.k] = self._counts(reply, "num_spec_tokens")
+        self.k = self.server.draft_length(*self._counts(reply, "num_spec_tokens"))
         if self.method == "suffix" or (drafts_of(self.method) in (None, "copy") and self._learns(prompt)):
             raise _remembers(self.server, "suffix")
 
@@ -187,32 +186,30 @@ class _SglangDrafter(ServedDrafter):
     server: SglangServer
 
     def _find(self, prompt: list[int]) -> None:
-        settings = self.server.settings
-        if not (algorithm := settings.get("speculative_algorithm")):
+        drafter = self.server.own_drafter("its counts answer no other length")
+        if not drafter.k:
             raise SimlabError(f"{self.server.url}/server_info shows no drafter. Start it with --speculative-algorithm.")
-        if drafts_of(method := method_name(str(algorithm))) == "copy":
+        if drafts_of(drafter.method) == "copy":
             raise _remembers(self.server, "lookup")
-        self.k = self.server.chain_length(settings, "its counts answer no other length")
-        self.method = self.method or (method if method in METHODS else None)
-        self.model = settings.get("speculative_draft_model_path")
+        self.k, self.model = drafter.k, drafter.model or None
+        self.method = self.method or (drafter.method if drafter.method in METHODS else None)
 
     def _ask(self, context: list[int]) -> tuple[list[int], _Verified]:
         reply = self.server.complete(context, 2)
         if len(reply.tokens) < 2:
             return reply.tokens, _Verified(0, 0)
         names = ("spec_num_proposed_drafts", "spec_num_correct_drafts")
-        return reply.tokens, _Verified(*(self.server.field(reply.fields, int, "meta_info", name) for name in names))
+        return reply.tokens, _Verified(*(self.server.count(reply.fields, "meta_info", name) for name in names))
 
 
 class _LlamaCppDrafter(ServedDrafter):
     """llama-server drafts no further than the budget, so it gets a longer one, and its stream is left after a round."""
 
+    server: LlamaCppServer
     cure = "Start it with --spec-draft-p-min 0, and room in its context for a whole draft."
 
     def _find(self, prompt: list[int]) -> None:
-        reply = self.server.complete(prompt, 1, ignore_eos=True)
-        listed = str(found(reply.fields, "generation_settings", "speculative.types") or "").split(",")
-        methods = [method_name(name) for name in listed if name not in ("", "none")]
+        methods = self.server.methods(self.server.complete(prompt, 1, ignore_eos=True).fields)
         if copier := next((method for method in methods if drafts_of(method) == "copy"), None):
             raise SimlabError(
                 f"{self.server.url} drafts with {copier}, whose drafts depend on its length or on earlier requests. "
@@ -221,20 +218,19 @@ class _LlamaCppDrafter(ServedDrafter):
         if len(methods) != 1:
             raise SimlabError(f"{self.server.url} runs {len(methods)} drafters. Start it with one --spec-type.")
         self.method, self.k = self.method or (methods[0] if methods[0] in METHODS else None), _WALK_TOKENS
-        self.k = self._ask(prompt, ignore_eos=True)[1].drafted
-        if not self.k:
+        if not (drafted := self._ask(prompt, ignore_eos=True)[1].drafted):
             raise SimlabError(f"{self.server.url} drafted nothing. {self.cure}")
+        self.k = self.server.draft_length(drafted)
 
     def _ask(self, context: list[int], **fields: Any) -> tuple[list[int], _Verified]:
         tokens: list[int] = []
         for chunk in self.server.stream(context, self.k + 2, **fields):
             tokens += chunk.tokens
-            emitted = self.server.field(chunk.fields, int, "timings", "predicted_n")
+            emitted, drafted, accepted, _ = self.server.timing(chunk)
             if emitted != len(tokens):  # A token that ends within a character had no chunk, so nothing is sure.
                 break
             if emitted == 2:
-                timings = chunk.fields["timings"]
-                return tokens, _Verified(timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
+                return tokens, _Verified(drafted, accepted)
         return [], _Verified(0, 0)
 
 

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from simlab.advice.curve import rows_of
+from simlab.advice.tuning.timing import SURE_REPEATS
 from simlab.advice.verdicts import Answer, on_timings
 from simlab.core.notes import Note
 from simlab.simulation.choice import NEVER, Candidate, Verdict, choose
@@ -14,6 +16,7 @@ from simlab.simulation.choice import NEVER, Candidate, Verdict, choose
 _LEAST_GAIN = 0.02  # A smaller gain is not worth a flag, however sure it is.
 _ONE_RUN_NOISE = 0.05  # This is taken as the noise where one repeat cannot show it.
 _FAR_OFF = 0.1  # A prediction has missed if the measurement differs from it by more than this share.
+_CURVE_LOW_SHARE = 0.85  # A head's prediction is fitted to other prompts, on which it may do this much worse.
 
 
 @dataclass
@@ -64,17 +67,29 @@ def with_expected(timed: pd.DataFrame, timed_share: float) -> pd.DataFrame:
     return timed.assign(expected_speedup=pooled.fillna(timed["estimate"]).mask(timed["settings"] == "", 1.0))
 
 
+def unconfirmed(timed: pd.DataFrame) -> pd.Series:
+    """Return which settings ran far outside their predictions' ranges, with no second repeat that agrees."""
+    ratio = timed["measured_speedup"] / timed["predicted_speedup"]
+    room = (1 + _FAR_OFF) / timed["low_share"].fillna(_CURVE_LOW_SHARE)
+    return ((ratio > room) | (ratio < 1 / room)) & ~(timed["noise"] <= _ONE_RUN_NOISE)
+
+
 def _known(value: Any) -> float | None:
     return None if pd.isna(value) else float(value)
 
 
 def decide(
-    timed: pd.DataFrame, replayed: pd.DataFrame, why: list[str], prefill_share: float = 0.0, off: str = ""
+    timed: pd.DataFrame,
+    replayed: pd.DataFrame,
+    why: list[str],
+    prefill_share: float = 0.0,
+    off: str = "",
+    repeats: int = SURE_REPEATS,
 ) -> Tuning:
     """Choose the setting that is expected to be fastest, if its gain is beyond the noise and it paid when it was timed.
 
     `why` explains a head's times. `prefill_share` is plain decoding's time to read the prompts, over that to decode.
-    `off` is the engine's advice not to speculate.
+    `off` is the engine's advice not to speculate. With too few `repeats`, an unconfirmed timing decides nothing.
     """
 
     def whole(speedups: pd.Series) -> pd.Series:
@@ -87,6 +102,10 @@ def decide(
     shares = rows["low_share"].fillna(1).where(rows["measured_speedup"].isna(), 1)
     low, high = (whole(rows["expected_speedup"] * share)[rows.index] for share in (shares, (1 + margins) / shares))
     margins = (margins / (1 + prefill_share)).mask((rows["measured_speedup"] <= 1) | (rows["drafted"] == 0), NEVER)
+    # Such a setting may be as fast as it was timed or predicted to be, but is not sure to pay.
+    rows["in_doubt"] = unconfirmed(rows) & (repeats < SURE_REPEATS) & (rows["drafted"] != 0)
+    low, margins = low.mask(rows["in_doubt"], low.clip(upper=1)), margins.mask(rows["in_doubt"], _LEAST_GAIN)
+    high = high.mask(rows["in_doubt"], np.fmax(high, whole(rows["predicted_speedup"])[rows.index]))
     scores = zip(rows.index, rows["speedup_with_prefill"], low, high)
     choice = choose([Candidate(*score, margin=margin) for score, margin in zip(scores, margins)])
     best = rows.loc[choice.best.key]
@@ -103,7 +122,7 @@ def decide(
             "prediction-missed",
             f"The setting '{row['kind']}' ran at {row['measured_speedup']:.2f}x, against "
             f"{row['predicted_speedup']:.2f}x predicted. Its text may have differed, the machine may have been busy, "
-            "or the profile may not describe it.",
+            "or the profile may not describe it." + " It is not advised until it is timed again." * row["in_doubt"],
             row["kind"],
         )
         for _, row in rows[far_off & rows["policy"].notna()].iterrows()

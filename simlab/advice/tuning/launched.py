@@ -66,8 +66,8 @@ def _drafting(name: str, method: str | None) -> Drafting:
     if (Path(name) / "config.json").is_file():
         hint = str(read_config(name).get("speculators_model_type", "architectures", default="")) + " " + hint
     head = _HEADS.search(hint.lower())
-    found = DRAFT_MODEL.name if head is None else "mtp" if head[0] == "assistant" else method_name(head[0])
-    return Drafting(METHODS.named(method).name if method else found, name)
+    hinted = DRAFT_MODEL.name if head is None else "mtp" if head[0] == "assistant" else method_name(head[0])
+    return Drafting(METHODS.named(method).name if method else hinted, name)
 
 
 class LaunchedSetup(EngineSetup):

@@ -21,9 +21,9 @@ from simlab.core.notes import Note
 from simlab.core.prompts import Prompt
 from simlab.drafters.specs import RECORDED, drafter_grid, spec_of
 from simlab.engines.llamacpp import ENGINE
-from simlab.engines.llamacpp.models import Models
-from simlab.engines.llamacpp.process import LlamaServer, RequestTiming, rounds_in
+from simlab.engines.llamacpp.models import GgufServer, Models
 from simlab.engines.profiling.from_server import ROOM_TOKENS, measure_server
+from simlab.engines.remote.streams import timed_together
 from simlab.hardware.profile import make_profile
 from simlab.policies.specs import parse_policy
 from simlab.recording.from_gguf import GgufRecording
@@ -128,22 +128,25 @@ class LlamaCppSetup(EngineSetup):
     def lacks(self, settings: str) -> bool:
         return bool(self.models.build.lacks(settings))
 
-    def _run(self, settings: str, items: Sequence[Item], ask: Callable[[LlamaServer, Item], Any]) -> list[Any]:
+    def _run(self, settings: str, items: Sequence[Item], ask: Callable[[GgufServer, Item], Any]) -> list[Any]:
         with self.models.serve(settings, self.deadline_s) as server:
-            server.complete(items[0].prompt[:1], 4, ignore_eos=True)  # The first passes are slow.
+            server.complete(items[0].prompt[:1], 4, False, ignore_eos=True)  # The first passes are slow.
             return [ask(server, item) for item in items]
 
     def totals(self, settings: str, items: Sequence[Item]) -> list[list[float]]:
-        def ask(server: LlamaServer, item: Item) -> list[float]:
-            reply = server.complete(item.prompt, self.workload.max_new_tokens, **self.workload.request_fields(item.id))
-            return [*RequestTiming.of(reply), reply["tokens"] == item.output, reply["timings"]["prompt_ms"]]
+        def ask(server: GgufServer, item: Item) -> list[float]:
+            fields = self.workload.request_fields(item.id)
+            reply = server.complete(item.prompt, self.workload.max_new_tokens, False, **fields)
+            prompt_ms = server.figure(reply.fields, "timings", "prompt_ms")
+            return [*server.timing(reply), reply.tokens == item.output, prompt_ms]
 
         return self._run(settings, items, ask)
 
     def rounds(self, settings: str, items: Sequence[Item]) -> list[Sequence[Sequence[float]]]:
-        def ask(server: LlamaServer, item: Item) -> Any:
+        def ask(server: GgufServer, item: Item) -> Any:
             fields = self.workload.request_fields(item.id)
-            return rounds_in(server.stream(item.prompt, self.workload.max_new_tokens, **fields))
+            [timed] = timed_together(server, [item.prompt], self.workload.max_new_tokens, False, **fields)
+            return [(step.drafted, step.tokens - 1, step.ms) for step in timed.steps]
 
         return self._run(settings, items, ask)
 

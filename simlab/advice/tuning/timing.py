@@ -3,7 +3,7 @@
 import contextlib
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from simlab.recording.journal import Journal
 from simlab.recording.plan import Item
 
 TOO_SHORT = "The outputs are too short to time. Use other prompts, or a higher --max-new-tokens."
+SURE_REPEATS = 3  # The median of this many repeats passes over one that a busy machine has spoilt.
 
 
 class Measured(NamedTuple):
@@ -41,10 +42,12 @@ class Stopwatch:
         repeats: int,
         enough_s: float = math.inf,
         show: bool = False,
+        in_doubt: Callable[[dict[str, Measured]], bool] = lambda measured: False,
     ) -> tuple[dict[str, Measured], int]:
         """Time each setting and plain decoding, in a new order for each repeat. Also return the number of repeats done.
 
-        Only whole repeats count, so where the time runs out in the first, nothing is measured.
+        Only whole repeats count, so where the time runs out in the first, nothing is measured. While the
+        figures are `in_doubt`, there are further repeats, up to `SURE_REPEATS`.
         """
         names, done = list(dict.fromkeys([PLAIN, *settings])), []
 
@@ -52,11 +55,13 @@ class Stopwatch:
             totals = {}
             for name in random.Random(turn).sample(names, len(names)):
                 totals[name] = self.setup.totals(name, items)
-                advance(1)
+                advance(turn < repeats)
             return [totals[name] for name in names]
 
         with progress_bar("Timing", repeats * len(names), show) as advance, contextlib.suppress(OutOfTime):
-            for turn in while_time_allows(repeats, enough_s):
+            for turn in while_time_allows(max(repeats, SURE_REPEATS), enough_s):
+                if turn >= repeats and not in_doubt(_measured(names, np.array(done, float))):
+                    break
                 key = ["requests", names, [item.key for item in items], turn]
                 done.append(journaled(self.journal, key, partial(one_repeat, turn)))
         return (_measured(names, np.array(done, float)) if done else {}), len(done)

@@ -6,11 +6,12 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from simlab.advice.tuning.decision import Tuning, decide, with_expected
+from simlab.advice.tuning.decision import Tuning, decide, unconfirmed, with_expected
 from simlab.advice.tuning.launched import LaunchedSetup
 from simlab.advice.tuning.llamacpp import LlamaCppSetup
 from simlab.advice.tuning.search import replayed
@@ -45,20 +46,25 @@ def _mixed(prompts: list[Prompt], seed: int) -> list[Prompt]:
     return [prompt for _, prompt in sorted(places, key=lambda place: place[0])]
 
 
-def _table(
-    setup: EngineSetup, candidates: list[Finalist], measured: dict[str, Measured], sources: list[Source]
-) -> pd.DataFrame:
-    """Set each setting's prediction beside its measurement. `sources` hold the requests that were timed."""
+def _predicted(setup: EngineSetup, candidates: list[Finalist], sources: list[Source]) -> list[dict[str, Any]]:
+    """Return a row for each setting, with its prediction for the requests that `sources` hold."""
     rows = []
     for one in [Finalist("plain decoding", PLAIN, 1.0), *candidates]:
-        row: dict[str, Any] = vars(one) | {"predicted_speedup": one.estimate, "low_share": None}
-        figures = measured[one.settings]._asdict() if measured else dict.fromkeys(Measured._fields)
+        rows.append(row := vars(one) | {"predicted_speedup": one.estimate, "low_share": None})
         if one.drafter and one.policy:
             rounds = replayed(setup, sources[one.source], [one.drafter], [one.policy]).iloc[0]
             row |= {f"predicted_{name}": rounds[name] for name in ("speedup", "drafted", "accepted")}
             # The profile's times for a prompt are surer than those of a few requests. A head has only the latter.
-            figures |= {name: rounds[name] for name in ("prefill_ratio", "low_share")}
-        rows.append(row | {"measured_speedup": figures.pop("speedup")} | figures)
+            row |= {name: rounds[name] for name in ("prefill_ratio", "low_share")}
+    return rows
+
+
+def _table(predicted: list[dict[str, Any]], measured: dict[str, Measured]) -> pd.DataFrame:
+    """Set each setting's prediction beside its measurement."""
+    rows = []
+    for row in predicted:
+        figures = measured[row["settings"]]._asdict() if measured else dict.fromkeys(Measured._fields)
+        rows.append(row | {"measured_speedup": figures.pop("speedup")} | figures | row)
     optional = ("estimate", "predicted_speedup", "measured_speedup", "noise", "prefill_ratio", "low_share")
     return pd.DataFrame(rows).astype(dict.fromkeys(optional, float))
 
@@ -73,7 +79,10 @@ def _tuned(stages: Stages, prompts: list[Prompt], repeats: int, show: bool) -> T
     others = number_of(len(timed_on), "other prompt")
     stages.tell(f"Timing {len(speedups)} settings on {others}: about {minutes:.1f} minutes.")
     settings = [one.settings for one in candidates]
-    measured, done = stages.watch.compare(settings, timed_on, repeats, stages.end_s("timing"), show)
+    table = partial(_table, _predicted(setup, candidates, stages.sources_of(timed_on)))
+    measured, done = stages.watch.compare(
+        settings, timed_on, repeats, stages.end_s("timing"), show, lambda so_far: any(unconfirmed(table(so_far)))
+    )
     if not done:
         stages.ran_short(
             "The time ran out before the settings were timed, so every figure is an estimate. The recording and the "
@@ -82,9 +91,9 @@ def _tuned(stages: Stages, prompts: list[Prompt], repeats: int, show: bool) -> T
     elif done < repeats:
         stages.ran_short(f"There was time for {done} of the {repeats} timed repeats. --minutes allows more.")
     tokens = [sum(len(item.output) for item in items) for items in (timed_on, chosen_on)]
-    timed = with_expected(_table(setup, candidates, measured, stages.sources_of(timed_on)), tokens[0] / sum(tokens))
+    timed = with_expected(table(measured), tokens[0] / sum(tokens))
     prefill_ms, decode_ms = map(sum, zip(*map(stages.plain_ms, timed_on + chosen_on)))
-    tuning = decide(timed, search.table, why, prefill_ms / decode_ms, setup.engine.do_not_speculate)
+    tuning = decide(timed, search.table, why, prefill_ms / decode_ms, setup.engine.do_not_speculate, done)
     page = stages.report(search)
     return replace(
         tuning,

@@ -1,8 +1,10 @@
 """A target and its drafter as GGUF files, with the build and the flags that run them."""
 
+import contextlib
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from simlab.core.errors import SimlabError
@@ -16,8 +18,7 @@ from simlab.engines.llamacpp.gguf import Gguf, is_gguf
 from simlab.engines.llamacpp.process import LlamaServer
 from simlab.engines.remote.server import LlamaCppServer
 from simlab.engines.remote.tokenizer import RemoteTokenizer
-
-_MTP = "mtp"  # As a drafter's name, this means the target's MTP layers.
+from simlab.hardware.shapes.head import TARGET_MTP
 
 
 def _read(model: Any, flag: str) -> Gguf:
@@ -25,6 +26,15 @@ def _read(model: Any, flag: str) -> Gguf:
         cause = "is missing" if model is None else f"is '{model}'"
         raise SimlabError(f"llama.cpp needs every model as a file whose name ends in .gguf, but {flag} {cause}.")
     return Gguf.read(model)
+
+
+class GgufServer(LlamaCppServer):
+    """A llama-server that simlab has started on this file."""
+
+    client: LlamaServer
+
+    def __init__(self, process: LlamaServer, model: Gguf) -> None:
+        super().__init__(process, {"id": model.name, "meta": {"n_vocab": model.vocab_size}})
 
 
 class Models:
@@ -39,10 +49,10 @@ class Models:
         method: str | None = None,
     ) -> None:
         self.target = _read(target, "--target")
-        self.drafter = None if drafter in (None, _MTP) else _read(drafter, "--drafter")
+        self.drafter = None if drafter in (None, TARGET_MTP) else _read(drafter, "--drafter")
         if self.target.head_method:
             raise SimlabError(f"{target} is a head. Give it as --drafter, and the model that it serves as --target.")
-        if drafter == _MTP and not self.target.has_mtp:
+        if drafter == TARGET_MTP and not self.target.has_mtp:
             raise SimlabError(f"{target} holds no MTP layers. Many conversions leave them out.")
         if method and (drafter is None or not METHODS.named(method).cost.passes):
             raise SimlabError("--method says what kind of model --drafter is. The n-gram drafters are always tried.")
@@ -57,11 +67,11 @@ class Models:
 
     def _method_of(self, drafter: Gguf | None) -> str:
         if drafter is None:
-            return _MTP
+            return TARGET_MTP
         # An MTP file that is kept apart from its target repeats the target's sizes.
         width, layers = f"{drafter.architecture}.embedding_length", f"{drafter.architecture}.block_count"
         if drafter.has_mtp and drafter.count(width) == self.target.count(width):
-            return _MTP if (drafter.count(layers) or 0) >= (self.target.count(layers) or 0) else "draft_model"
+            return TARGET_MTP if (drafter.count(layers) or 0) >= (self.target.count(layers) or 0) else "draft_model"
         return drafter.head_method or "draft_model"
 
     @property
@@ -86,23 +96,27 @@ class Models:
         name = program.name if shutil.which(program.name) == str(program) else str(program)
         return shell.join([name, "-m", str(self.target.path), *self.flags, *shell.split(settings)])
 
-    def serve(self, settings: str = "", deadline_s: float = math.inf) -> LlamaServer:
-        return LlamaServer(self.build, self.target.path, [*self.flags, *shell.split(settings)], deadline_s)
+    @contextlib.contextmanager
+    def _started(self, model: Gguf, flags: list[str], deadline_s: float) -> Iterator[GgufServer]:
+        with LlamaServer(self.build, model.path, flags, deadline_s) as process:
+            yield GgufServer(process, model)
 
-    def serve_drafter(self, deadline_s: float = math.inf) -> LlamaServer:
+    def serve(self, settings: str = "", deadline_s: float = math.inf) -> AbstractContextManager[GgufServer]:
+        return self._started(self.target, [*self.flags, *shell.split(settings)], deadline_s)
+
+    def serve_drafter(self, deadline_s: float = math.inf) -> AbstractContextManager[GgufServer]:
         """Return a server of the draft model alone."""
         assert self.drafter
-        return LlamaServer(self.build, self.drafter.path, self.build.for_drafter(self.flags), deadline_s)
+        return self._started(self.drafter, self.build.for_drafter(self.flags), deadline_s)
 
     def check_pair(self, deadline_s: float = math.inf) -> None:
         """Refuse a drafter that does not draft. A server that cannot use its drafter goes on without it."""
         if self.method is None:
             return
         with self.serve(self.settings_at(2), deadline_s) as server:
-            prompt = ServerTokenizer(server, self.target).encode("One, two, three,")
-            if server.complete(prompt, 4, ignore_eos=True)["timings"].get("draft_n"):
+            if server.timing(server.complete(server.tokenize("One, two, three,"), 4, False, ignore_eos=True)).drafted:
                 return
-            complaints = server.complaints()
+            complaints = server.client.complaints()
         drafter = self.drafter or self.target
         sizes = (self.target.vocab_size or 0, drafter.vocab_size or 0)
         cause = f"Their vocabularies have {sizes[0]:,} and {sizes[1]:,} tokens. " if sizes[0] != sizes[1] else ""
@@ -122,8 +136,8 @@ class Models:
 class ServerTokenizer(RemoteTokenizer):
     """The tokenizer and chat template of a server that simlab has started on this file."""
 
-    def __init__(self, server: LlamaServer, model: Gguf, flags: Sequence[str] = ()) -> None:
-        super().__init__(LlamaCppServer(server, {"id": model.name, "meta": {"n_vocab": model.vocab_size}}))
+    def __init__(self, server: GgufServer, model: Gguf, flags: Sequence[str] = ()) -> None:
+        super().__init__(server)
         # With no template from the model or the user, the server would fall back on a built-in one.
         if not (model.has_chat_template or any(word.startswith("--chat-template") for word in flags)):
             self.chat_template = None

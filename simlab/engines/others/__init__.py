@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import ClassVar
 
 from simlab.engines.base import Drafting, Engine
@@ -92,4 +93,5 @@ class TensorRtLlm(Engine):
         ]
 
 
-OLLAMA, LMSTUDIO, TABBYAPI, TRTLLM = Ollama(), LmStudio(), TabbyApi(), TensorRtLlm()
+# The registry loads each from here by its name, as `others:BY_NAME.ollama`.
+BY_NAME = SimpleNamespace(**{engine.name: engine() for engine in (Ollama, LmStudio, TabbyApi, TensorRtLlm)})

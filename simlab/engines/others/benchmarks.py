@@ -14,7 +14,7 @@ from simlab.drafters.methods import method_name
 from simlab.engines.bench_serve import Result
 from simlab.engines.figures import run_from_figures, run_from_length
 from simlab.engines.run import Run
-from simlab.engines.text import json_objects, labelled, log_lines, nested_objects, stated
+from simlab.engines.text import json_objects, labelled, log_lines, nested_objects, sources, stated, summaries
 
 Figures = dict[str, float]  # These are a result's means, under the names that the tables below give them.
 
@@ -120,12 +120,6 @@ def _run(figures: Figures, source: str, engine: str, k: int | None) -> Run:
     return replace(run, **kept).with_caveat(counted.caveat, *counted.assumed)
 
 
-def _sources(path: PathLike, places: list[str]) -> list[str]:
-    if len(set(places)) < len(places):
-        return [f"{path}, item {place}" for place in range(1, len(places) + 1)]
-    return places if len(places) > 1 else [str(path)]
-
-
 def _trtllm_reports(path: PathLike) -> Iterator[tuple[str, Figures, str]]:
     """Yield the place, the figures and the mode of speculation of each report, in JSON or as text."""
     for where, fields in json_objects(path, "avg_num_concurrent_requests"):
@@ -138,15 +132,8 @@ def _trtllm_reports(path: PathLike) -> Iterator[tuple[str, Figures, str]]:
     entries = labelled(path, list(map(re.escape, names)), "number of", "average", "total output")
     for line in log_lines(path, "decoding statistics") if entries else ():
         entries.append((line.at, "", "".join(re.findall(r"statistics \((\w+)", line.text)) or "unknown"))
-    starts: list[str] = []
-    reports: list[dict[str, str]] = []
-    for at, label, value in sorted(entries):
-        name = names.get(label, "mode")
-        if not reports or name in reports[-1]:
-            starts.append(f"{path}, line {at}")
-            reports.append({})
-        reports[-1][name] = value
-    for where, texts in zip(starts, reports):
+    named = ((at, names.get(label, "mode"), value) for at, label, value in sorted(entries))
+    for where, texts in summaries(path, named):
         if texts.keys() & {"in_flight", "token_ms", "length"}:  # Other programs print some of these labels too.
             mode = texts.pop("mode", "")
             yield where, {name: number(value, _TRTLLM[name][0], where) for name, value in texts.items()}, mode
@@ -154,7 +141,7 @@ def _trtllm_reports(path: PathLike) -> Iterator[tuple[str, Figures, str]]:
 
 def read_trtllm(path: PathLike, k: int | None) -> list[Run]:
     reports, runs = list(_trtllm_reports(path)), []
-    for (_, figures, mode), source in zip(reports, _sources(path, [where for where, *_ in reports])):
+    for (_, figures, mode), source in zip(reports, sources(path, [where for where, *_ in reports])):
         if "older_length" in figures:
             figures["length"] = figures["older_length"]
         if mode and not figures.get("length"):
@@ -221,16 +208,14 @@ def _aiperf_results(path: PathLike) -> Iterator[tuple[str, Figures]]:
                 for phase in nested_objects(result.get("input_config"), lambda inner, key=key: bool(inner.get(key))):  # type: ignore[misc]
                     figures[name] = number(phase[key], key, where)  # The last phase is the measured one.
             yield where, figures
-    tables: list[tuple[str, dict[str, tuple[Any, str]]]] = []
+    entries: list[tuple[int, str, tuple[Any, str]]] = []
     for at, label, mean in _aiperf_rows(path):
         name, _, unit = label.partition("(")
         if re.search("tpot|per output token", label):  # Then the table is another program's, and its latency a chunk's.
             return
         if (key := "_".join(re.findall("[a-z]+", name))) in _AIPERF:
-            if not tables or key in tables[-1][1]:
-                tables.append((f"{path}, line {at}", {}))
-            tables[-1][1][key] = mean, unit.strip(" )")
-    tables = [(where, rows) for where, rows in tables if "inter_token_latency" in rows]
+            entries.append((at, key, (mean, unit.strip(" )"))))
+    tables = [(where, rows) for where, rows in summaries(path, entries) if "inter_token_latency" in rows]
     command = (
         " ".join(line.raw for line in log_lines(path, "--concurrency", "--request-rate")) if len(tables) == 1 else ""
     )
@@ -242,5 +227,5 @@ def _aiperf_results(path: PathLike) -> Iterator[tuple[str, Figures]]:
 def read_aiperf(path: PathLike, k: int | None) -> list[Run]:
     """Return a run for each result of aiperf, or of genai-perf before it. Neither names the engine that it measured."""
     results = [(where, figures) for where, figures in _aiperf_results(path) if "token_ms" in figures]
-    sources = _sources(path, [where for where, _ in results])
-    return [_run(figures, source, "", k) for (_, figures), source in zip(results, sources)]
+    named = sources(path, [where for where, _ in results])
+    return [_run(figures, source, "", k) for (_, figures), source in zip(results, named)]

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 from simlab.core.errors import SimlabError
 from simlab.core.files import PathLike, reading, unwatched
 from simlab.core.notes import notify
-from simlab.drafters.methods import DRAFT_MODEL, METHODS, Method, find_method, known_method
+from simlab.drafters.methods import DRAFT_MODEL, METHODS, Method, known_method, named_method
 from simlab.engines.llamacpp.config import config_of
 from simlab.engines.llamacpp.gguf import Gguf, is_gguf
 from simlab.hardware import catalogue
 from simlab.hardware.memory import memory_of
 from simlab.hardware.profile import Profile
 from simlab.hardware.roofline import roofline_profile
-from simlab.hardware.shapes.config import Config, read_config, stored_bits
+from simlab.hardware.shapes.bits import stored_bits
+from simlab.hardware.shapes.config import Config, read_config
 from simlab.hardware.shapes.head import TARGET_MTP, has_mtp, head_method, usual_head
 from simlab.hardware.spreads import spread_of
 from simlab.traces import Header
@@ -114,12 +115,6 @@ def _check_tokenizers(target: NamedModel, drafter: NamedModel) -> None:
             f"{drafter.name} cannot draft for {target.name}, as their tokenizers differ. Leave out --drafter to see "
             "the drafters that can."
         )
-
-
-def named_method(text: str) -> Method | None:
-    """Return the method that is called so, by simlab or by an engine."""
-    name, rest = find_method(text)
-    return known_method(text.lower()) or (known_method(name) if rest.strip(" -_") in ("", "draft") else None)
 
 
 def find_drafter(drafter: PathLike, target: NamedModel) -> NamedDrafter:

@@ -21,9 +21,9 @@ from simlab.core.progress import progress_bar, while_time_allows
 from simlab.drafters.methods import DRAFT_MODEL
 from simlab.engines import shell
 from simlab.engines.llamacpp.build import ServerFlags
-from simlab.engines.llamacpp.models import Models, ServerTokenizer
-from simlab.engines.llamacpp.process import LlamaServer, rounds_in
+from simlab.engines.llamacpp.models import GgufServer, Models
 from simlab.engines.profiling.probes import passage
+from simlab.engines.remote.streams import timed_together
 from simlab.hardware.profile import Profile, interpolate, make_profile
 
 USUAL_WIDTHS = (*range(2, 18), 25, 33, 49, 65)
@@ -48,34 +48,39 @@ class _Repeat:
     draft_prefill_token_ms: float = 0.0
 
 
-def _prompt(tokenizer: ServerTokenizer, period: int, context: int) -> list[int]:
-    first, *rest = tokenizer.encode(passage() * (period // 256 + 1))
+def _prompt(server: GgufServer, period: int, context: int) -> list[int]:
+    first, *rest = server.tokenize(passage() * (period // 256 + 1))
     length = max(context, 2 * period + 2 * _MATCH)
     return [first, *(rest[:period] * (length // period + 1))][:length]
 
 
-def _prefill(server: LlamaServer, prompt: list[int]) -> float:
+def _reading(server: GgufServer, prompt: list[int]) -> tuple[int, float]:
+    """Return how many of the prompt's tokens were not in the cache, and the milliseconds that they took."""
+    reply = server.complete(prompt, 1).fields
+    return server.count(reply, "timings", "prompt_n"), server.figure(reply, "timings", "prompt_ms")
+
+
+def _prefill(server: GgufServer, prompt: list[int]) -> float:
     """Warm the server, leave the prompt in its cache, and return the prefill's milliseconds per token."""
-    server.complete(prompt[-_MATCH:], 2)
-    timings = server.complete(prompt, 1, cache_prompt=True)["timings"]
-    return timings["prompt_ms"] / timings["prompt_n"]
+    server.complete(prompt[-_MATCH:], 2, cached=False)
+    tokens, ms = _reading(server, prompt)
+    return ms / max(tokens, 1)
 
 
-def _rounds(server: LlamaServer, prompt: list[int], widths: Iterable[int]) -> Samples:
+def _rounds(server: GgufServer, prompt: list[int], widths: Iterable[int]) -> Samples:
     samples = defaultdict(list)
     for width in widths:
-        for timed in rounds_in(server.stream(prompt, width + 1, cache_prompt=True, ignore_eos=True)):
-            samples[timed.drafted + 1].append(timed.ms)
+        for step in timed_together(server, [prompt], width + 1, ignore_eos=True)[0].steps:
+            samples[(step.drafted or 0) + 1].append(step.ms)
     return samples
 
 
-def _batches(server: LlamaServer, prompt: list[int], widths: Iterable[int]) -> Samples:
+def _batches(server: GgufServer, prompt: list[int], widths: Iterable[int]) -> Samples:
     """Time passes over new tokens after the cached prompt. Each batch begins with another token than the last did."""
     samples, starts = defaultdict(list), list(dict.fromkeys(prompt))
     for turn, width in enumerate(widths):
-        extended = [*prompt, starts[turn % len(starts)], *prompt[1:width]]
-        timings = server.complete(extended, 1, cache_prompt=True)["timings"]
-        samples[timings["prompt_n"]].append(timings["prompt_ms"])
+        tokens, ms = _reading(server, [*prompt, starts[turn % len(starts)], *prompt[1:width]])
+        samples[tokens].append(ms)
     return samples
 
 
@@ -89,13 +94,13 @@ def _repeat(models: Models, widths: Sequence[int], context: int, turn: int, dead
         return [width for _ in range(_PASSES) for width in shuffler.sample(pool, len(pool))]
 
     with models.serve(copying, deadline_s) as server:
-        prompt = _prompt(ServerTokenizer(server, models.target), longest + _MATCH, context)
+        prompt = _prompt(server, longest + _MATCH, context)
         repeat.prefill_token_ms = _prefill(server, prompt)
         repeat.verify = _rounds(server, prompt, shuffled(widths, _PLAIN_STEPS))
         if not repeat.verify.keys() - {1} or 1 not in repeat.verify:
             raise SimlabError(
                 f"llama-server drafts nothing for {models.target.name}, even on a text that repeats itself. It may be "
-                f"unable to speculate with this model.{server.complaints()}"
+                f"unable to speculate with this model.{server.client.complaints()}"
             )
     if models.has_draft_model:
         with models.serve(models.settings_at(max(_MODEL_WIDTHS) - 1), deadline_s) as server:

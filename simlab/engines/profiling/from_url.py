@@ -22,12 +22,11 @@ from simlab.drafters.methods import METHODS
 from simlab.engines.profiling.from_rounds import Rounds, guessed_target, with_draft_model, with_rounds
 from simlab.engines.profiling.from_server import USUAL_WIDTHS, pooled_curve
 from simlab.engines.profiling.probes import SHORT, STEPS, Probes
-from simlab.engines.remote.client import is_url
+from simlab.engines.remote.client import SERVED, is_url
 from simlab.engines.remote.server import RemoteServer, connect, found
 from simlab.hardware.passes import same_model
 from simlab.hardware.profile import Profile, ProfileLike, interpolate, load_profile, make_profile
 
-SERVED = "served"
 MOST_STREAMS = 256  # No more requests than this are in flight, and a profile needs no larger batch.
 _WIDTHS, _BATCH_WIDTHS, _BATCH_SIZES = (*range(2, 10), 12, 17), (2, 3, 5, 9), (4, 16)
 _CONTEXT, _LONG_CONTEXT, _REPEATS = 128, 1024, 5
@@ -142,7 +141,7 @@ class _ServerTimes:
     def _logits_share(self) -> float:
         """Return the output layer's share of a token's arithmetic, which an extension does for only one token."""
         meta = found(self.server.client.get("/v1/models"), "data", 0, "meta")
-        vocab, hidden, weights = (found(meta, key) or 0 for key in ("n_vocab", "n_embd", "n_params"))
+        vocab, hidden, weights = (self.server.count(meta, key, default=0) for key in ("n_vocab", "n_embd", "n_params"))
         return min(vocab * hidden / weights, 0.5) if weights else 0.0
 
     @property
@@ -276,7 +275,8 @@ def measure_running(
         profile = with_draft_model(profile, alone.server.name, *times)
     if speculating:
         served, rounds = speculating.probes.served, speculating.rounds
-        method = method or served.method or ("draft_model" if target.engine == "mlx" else None)
+        method = method or (served.method if served.method in METHODS else None)
+        method = method or ("draft_model" if target.engine == "mlx" else None)
         if method is None:
             text = f"{speculating.server.url} does not name its drafter's method. --method gives surer figures."
             notify("method-assumed", text, speculating.server.url)
@@ -355,7 +355,7 @@ def profile_server(
                 raise SimlabError(f"--context, --batch-sizes and --target-ms must be those of '{base.name}'.")
             context, batch_sizes = timed_at, batch_sizes or [1, *(n for n in base.batch if n <= MOST_STREAMS)]
         elif not batch_sizes:
-            slots = found(getattr(server, "props", None), "total_slots") or MOST_STREAMS
+            slots = server.slots or MOST_STREAMS
             batch_sizes = [size for size in _BATCH_SIZES if size <= slots and server.engine != "mlx"]
         plan = TimingPlan(context or usual_context(server), long_context, widths, batch_sizes, repeats)
         return measure_running(server, second, plan, method=method, base=base, target_ms=target_ms, show=progress)

@@ -14,10 +14,10 @@ import numpy as np
 
 from simlab.core import bundled
 from simlab.core.errors import SimlabError
+from simlab.core.limits import MAX_DRAFT_TOKENS
 from simlab.core.prompts import read_prompts
-from simlab.drafters.methods import find_method
-from simlab.engines.remote.server import LlamaCppServer, RemoteServer, ServerPrompt, found
-from simlab.engines.remote.streams import OwnDrafter, QuietServer, Timed, TimedStep, drafter_of
+from simlab.engines.remote.server import LlamaCppServer, OwnDrafter, RemoteServer, ServerPrompt, found
+from simlab.engines.remote.streams import QuietServer, Timed, TimedStep, drafter_of
 
 SHORT = 12  # After a prompt of so few tokens, reading the cache costs next to nothing.
 STEPS = 8  # A probe times about this many steps.
@@ -59,13 +59,14 @@ class Probes:
             self._units = [token for at in range(0, 512, 16) for token in self._tokenized(self._units[at : at + 16])]
         else:
             usage = self._quiet.timed([" ".join(self._units[:_PERIOD])], 1, **self._plainly)[0].last
-            self._unit_tokens = server.field(usage, int, "usage", "prompt_tokens") / _PERIOD
-        if server.engine == "llamacpp":  # Only a reply names its drafters.
-            reply = self._quiet.timed([self._prompt(SHORT)], 1)[0].last
-            names = {*str(found(reply, "generation_settings", "speculative.types") or "").split(",")} - {"", "none"}
-            if len(names) > 1:
-                raise SimlabError(f"{server.url} runs {len(names)} drafters. Start it with one --spec-type.")
-            self.served = OwnDrafter(True, find_method(*names)[0]) if names else self.served
+            self._unit_tokens = max(server.count(usage, "usage", "prompt_tokens") / _PERIOD, 1)
+        if not self._units:
+            raise server.lacks("tokens")
+        if isinstance(server, LlamaCppServer):
+            methods = server.methods(self._quiet.timed([self._prompt(SHORT)], 1)[0].last)
+            if len(methods) > 1:
+                raise SimlabError(f"{server.url} runs {len(methods)} drafters. Start it with one --spec-type.")
+            self.served = OwnDrafter(True, methods[0]) if methods else self.served
 
     def _tokenized(self, words: list[str]) -> list[int]:
         return self.server.tokenize(" " + " ".join(words), add_special_tokens=False)
@@ -81,7 +82,7 @@ class Probes:
         """Return the shared steps of a batch whose rounds draft up to `k` tokens, and the number of all its steps."""
         server, room = self.server, self.room - context - k
         if isinstance(server, LlamaCppServer):  # Its slots may share one context.
-            room = self.room // requests - context - k if requests <= server.props.get("total_slots", 1) else 0
+            room = self.room // requests - context - k if requests <= (server.slots or 1) else 0
         prompts = [self._prompt(context, number) for number in range(requests)]
         ramp = (requests > 1) * (2 + requests // _ADMITTED) + requests * context // _PREFILL_CHUNK
         if server.engine == "mlx" and requests > 1:
@@ -137,7 +138,8 @@ class Probes:
         elif after.drafts is not None and after.drafted is not None:
             drafts, tokens = after.drafts - (before.drafts or 0), after.drafted - (before.drafted or 0)
             drafted, are_merged = tokens / max(drafts, all_steps), drafts > 1.5 * all_steps
-            self.served = self.served._replace(k=max(math.ceil(tokens / max(drafts, 1)), k or 0))
+            if longest := max(math.ceil(tokens / max(drafts, 1)), k or 0):
+                self.served = self.served._replace(k=self.server.draft_length(longest))
         elif k:
             drafted, are_merged = k, max(step.tokens for step in steps) > k + 1
         else:
@@ -146,7 +148,7 @@ class Probes:
             return None
         if are_merged:
             raise SimlabError(f"{self.server.url} sends several rounds in one chunk. Give it a stream interval of 1.")
-        self.widths[requests, 0].append(1 + drafted)
+        self.widths[requests, 0].append(1 + np.clip(drafted, 0, MAX_DRAFT_TOKENS).item())
         return float(np.mean([step.ms for step in steps]))
 
     def narrow_round(self, width: int, context: int) -> float | None:

@@ -8,10 +8,11 @@ from typing import Any, Self
 import urllib3
 
 from simlab.core.errors import SimlabError
+from simlab.core.limits import MAX_REPLY_BYTES
 
+SERVED = "served"  # As a drafter's name, this means the server's own.
 _BUSY = (408, 429, 502, 503, 504)
 _CONNECT_S, _BACKOFF_S, _LONGEST_WAIT_S = 10, 0.5, 60
-_MOST_REPLY_BYTES = 256 * 2**20
 
 
 def is_url(name: object) -> bool:
@@ -102,8 +103,8 @@ class Client:
                 if response.status != 200:
                     raise self._rejection(path, response.status, response.read(2**16).decode(errors="replace"))
                 while piece := response.read1(2**16):
-                    if (size := size + len(piece)) > _MOST_REPLY_BYTES:
-                        raise SimlabError(f"{self.url}{path} sent over {_MOST_REPLY_BYTES >> 20} MiB, the limit.")
+                    if (size := size + len(piece)) > MAX_REPLY_BYTES:
+                        raise SimlabError(f"{self.url}{path} sent over {MAX_REPLY_BYTES >> 20} MiB, the limit.")
                     yield piece
             except BaseException:
                 response.close()  # This makes the server drop a request that is still running.
@@ -129,6 +130,10 @@ class Client:
         error.status = status
         return error
 
+    def broken_off(self) -> SimlabError:
+        """Return the error for a stream that has ended before its completion did."""
+        return NoAnswer(f"{self.url} broke off a completion. Is the server running?")
+
     def _parsed(self, path: str, data: bytes) -> Any:
         text = data.decode(errors="replace")
         try:
@@ -150,9 +155,12 @@ class Client:
 
     def events(self, path: str, **body: Any) -> Iterator[Any]:
         """Yield each event of a streamed reply as it comes."""
-        rest = b""
+        unfinished: list[bytes] = []
         for piece in self._pieces(path, body):
-            *lines, rest = (rest + piece).split(b"\n")
+            *lines, rest = piece.split(b"\n")
+            if lines:
+                lines[0], unfinished = b"".join([*unfinished, lines[0]]), []
+            unfinished.append(rest)
             for line in lines:
                 if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                     yield self._parsed(path, data)

@@ -142,9 +142,9 @@ class ServerProcess(Client):
                 self._seconds_left()
                 yield piece
         except NoAnswer:
-            raise self._silence() from None
+            raise self.broken_off() from None
 
-    def _silence(self) -> SimlabError:
+    def broken_off(self) -> SimlabError:
         self._seconds_left()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(5)

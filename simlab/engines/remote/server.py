@@ -11,9 +11,13 @@ from urllib.parse import unquote
 
 from simlab.core.chats import Message
 from simlab.core.errors import SimlabError, one_of
-from simlab.engines.remote.client import Client, NoAnswer, Rejected
+from simlab.core.limits import MAX_DRAFT_TOKENS, MAX_REPLY_FIGURE
+from simlab.drafters.methods import method_name
+from simlab.engines.remote.client import Client, Rejected
+from simlab.engines.sglang.logs import named_drafter
 
 ServerPrompt = Sequence[int] | str | list[Message]
+_DRAFT_COUNTS = ("draft_n", "draft_n_accepted")
 _NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # A model may set defaults.
 
 
@@ -25,6 +29,24 @@ class Reply(NamedTuple):
     fields: dict[str, Any]  # This is all that the server sent.
 
 
+class OwnDrafter(NamedTuple):
+    """What a server says of its own drafter."""
+
+    speculates: bool | None
+    method: str | None = None
+    model: str = ""
+    k: int | None = None
+
+
+class RequestTiming(NamedTuple):
+    """llama-server's totals of a request so far. `decode_ms` covers all but the first token, which is the prefill's."""
+
+    tokens: int
+    drafted: int
+    accepted: int
+    decode_ms: float
+
+
 def found(value: Any, *keys: str | int) -> Any:
     """Return what lies under these keys of a reply, or None if nothing does."""
     try:
@@ -33,6 +55,10 @@ def found(value: Any, *keys: str | int) -> Any:
     except (KeyError, IndexError, TypeError):
         return None
     return value
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
 
 
 class RemoteServer:
@@ -48,14 +74,34 @@ class RemoteServer:
         self.client, self.url = client, client.url
         self.model: str = card["id"]  # Requests name the model thus.
         self.name = str(card.get("root") or card["id"])  # The server loaded it from here.
-        self.context_tokens: int | None = card.get("max_model_len") if type(card.get("max_model_len")) is int else None
+        self.context_tokens = self.count(card, "max_model_len", default=0) or None
         self.vocab_size: int | None = None
+        self.slots: int | None = None  # The server runs this many requests at once, where it says so.
 
     def field(self, reply: Any, kind: Any, *keys: str | int) -> Any:
         """Return the value of this type under these keys of a reply. Refuse a reply that lacks it."""
         if not isinstance(value := found(reply, *keys), kind):
             raise self.lacks(*keys)
         return value
+
+    def figure(self, reply: Any, *keys: str | int, default: float | None = None) -> float:
+        """Return the time or the amount under these keys. Without a `default`, the reply must have one."""
+        value: Any = default if (given := found(reply, *keys)) is None else given
+        if type(value) not in (int, float) or not 0 <= value <= MAX_REPLY_FIGURE:
+            raise self.lacks(*keys)
+        return value
+
+    def count(self, reply: Any, *keys: str | int, default: int | None = None) -> int:
+        """Return the whole number under these keys, as `figure` does."""
+        if (value := self.figure(reply, *keys, default=default)) % 1:
+            raise self.lacks(*keys)
+        return int(value)
+
+    def draft_length(self, k: float) -> int:
+        """Return a draft length that the server has shown, unless it is none that simlab can replay."""
+        if not 1 <= k <= MAX_DRAFT_TOKENS:
+            raise SimlabError(f"{self.url} shows drafts of {k:g} tokens. simlab takes 1 to {MAX_DRAFT_TOKENS:,}.")
+        return int(k)
 
     def lacks(self, *keys: str | int) -> SimlabError:
         return SimlabError(
@@ -128,7 +174,7 @@ class RemoteServer:
             yield (chunk := self._reply(event))
             finish = chunk.finish or finish
         if finish not in ("stop", "length"):
-            raise NoAnswer(f"{self.url} broke off a completion. Is the server running?")
+            raise self.client.broken_off()
 
 
 class MlxServer(RemoteServer):
@@ -145,7 +191,8 @@ class MlxServer(RemoteServer):
         return path, body | sampling | {"logprobs": True}
 
     def _reply(self, fields: Any) -> Reply:
-        entries = found(fields, "choices", 0, "logprobs", "content") or ()
+        keys = "choices", 0, "logprobs", "content"
+        entries = self.field(fields, list, *keys) if found(fields, *keys) else ()
         tokens = self.ids({"id": [found(entry, "id") for entry in entries]}, "id")
         return super()._reply(fields)._replace(tokens=tokens)
 
@@ -155,7 +202,7 @@ class VllmServer(RemoteServer):
 
     @property
     def version(self) -> str | None:
-        return found(self._optional("/version"), "version")
+        return _text(found(self._optional("/version"), "version"))
 
     def _request(self, prompt: Any, tokens: int, cached: bool, sampling: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         path, body = super()._request(prompt, tokens, cached, sampling)
@@ -179,16 +226,21 @@ class SglangServer(RemoteServer):
 
     @property
     def version(self) -> str | None:
-        return self.settings.get("version")
+        return _text(self.settings.get("version"))
 
-    def chain_length(self, settings: dict[str, Any], otherwise: str) -> int:
-        """Return the one draft length in the server's `settings`. `otherwise` says what fails if there is none."""
-        if (settings.get("speculative_eagle_topk") or 1) > 1 or settings.get("speculative_adaptive"):
+    def own_drafter(self, otherwise: str) -> OwnDrafter:
+        """Return the drafter that the server's settings show. `otherwise` says what fails if it has no one length."""
+        if not (settings := self.settings) or not (algorithm := settings.get("speculative_algorithm")):
+            return OwnDrafter(False if settings else None)
+        if self.count(settings, "speculative_eagle_topk", default=1) > 1 or settings.get("speculative_adaptive"):
             raise SimlabError(
                 f"{self.url} drafts trees, or changes its draft length, so {otherwise}. Start it with "
                 "--speculative-eagle-topk 1, and without --speculative-adaptive."
             )
-        return self.field(settings, int, "speculative_num_draft_tokens") - 1
+        path = _text(settings.get("speculative_draft_model_path")) or ""
+        method, model = named_drafter(str(algorithm), path, settings.get("model_path"))
+        k = self.draft_length(self.count(settings, "speculative_num_draft_tokens") - 1)
+        return OwnDrafter(True, method, model or "", k)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         reply = self.client.post("/detokenize", model=self.model, tokens=list(ids), skip_special_tokens=False)
@@ -212,7 +264,7 @@ class SglangServer(RemoteServer):
         """A chunk holds all the ids so far, or only the new ones, as the server's flags decide."""
         before = 0
         for chunk in super().stream(prompt, tokens, cached, **fields):
-            total = self.field(chunk.fields, int, "meta_info", "completion_tokens")
+            total = self.count(chunk.fields, "meta_info", "completion_tokens")
             yield chunk._replace(tokens=chunk.tokens[len(chunk.tokens) - (total - before) :])
             before = total
 
@@ -225,12 +277,23 @@ class LlamaCppServer(RemoteServer):
     def __init__(self, client: Client, card: dict[str, Any]) -> None:
         super().__init__(client, card)
         self.props = client.get("/props")
-        self.context_tokens = self.field(self.props, int, "default_generation_settings", "n_ctx")
-        self.vocab_size = found(card, "meta", "n_vocab")
+        self.context_tokens = self.count(self.props, "default_generation_settings", "n_ctx")
+        self.vocab_size = self.count(card, "meta", "n_vocab", default=0) or None
+        self.slots = self.count(self.props, "total_slots", default=0) or None
+
+    def timing(self, reply: Reply) -> RequestTiming:
+        drafted, accepted = (self.count(reply.fields, "timings", key, default=0) for key in _DRAFT_COUNTS)
+        tokens = self.count(reply.fields, "timings", "predicted_n")
+        return RequestTiming(tokens, drafted, accepted, self.figure(reply.fields, "timings", "predicted_ms"))
+
+    def methods(self, reply: Any) -> list[str]:
+        """Return the methods of the server's drafters, which only a completion names."""
+        listed = str(found(reply, "generation_settings", "speculative.types") or "").split(",")
+        return [method_name(name) for name in dict.fromkeys(listed) if name not in ("", "none")]
 
     @property
     def version(self) -> str | None:
-        return found(self.props, "build_info")
+        return _text(found(self.props, "build_info"))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         reply = self.client.post("/tokenize", content=text, add_special=add_special_tokens, parse_special=True)

@@ -6,7 +6,6 @@ in its source (1.0.1), and not run.
 
 import contextlib
 import itertools
-import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,16 +15,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simlab.core.errors import SimlabError
+from simlab.core.limits import MAX_REQUEST_TOKENS
 from simlab.core.notes import notify
-from simlab.drafters.methods import find_method
+from simlab.engines.counters import scrapes_in
 from simlab.engines.remote.client import Rejected
-from simlab.engines.remote.server import RemoteServer, Reply, ServerPrompt, SglangServer, found
+from simlab.engines.remote.server import (
+    LlamaCppServer,
+    OwnDrafter,
+    RemoteServer,
+    Reply,
+    ServerPrompt,
+    SglangServer,
+    found,
+)
 
 _SETTLING_TURNS, _SETTLING_S = 10, 0.1  # A server may count a finished request as running for a moment.
 _PROBE_TOKENS = 2  # A health check's prompt has no more tokens, and it does not count as another user's.
 _MOST_EOS, _BAN = 4, -100  # A model has no more kinds of EOS, and this bias bans a token.
 _BURST_SHARE = 0.2  # mlx-lm sends a round's tokens one by one, with gaps below this share of a round.
-_VLLM_SAMPLE = re.compile(r"^vllm[:_](\w+?)(?:_total)?(?:\{.*\})? (\d+(?:\.\d*)?(?:e\+?\d\d?)?)$", re.MULTILINE)
+_VLLM_COUNTERS = (
+    "num_requests_running", "num_requests_waiting", "prompt_tokens", "spec_decode_num_drafts",
+    "spec_decode_num_draft_tokens",
+)  # fmt: skip
+_SGLANG_COUNTERS = ("num_running_reqs", "num_waiting_reqs", "total_received_tokens")
 
 
 class TimedStep(NamedTuple):
@@ -74,14 +86,11 @@ def _now_ms() -> float:
 
 
 def _mark(server: RemoteServer, chunk: Reply, arrived_ms: float, before: float) -> _Mark:
-    if server.engine == "llamacpp":
-        clock_ms, tokens = (
-            server.field(chunk.fields, int | float, "timings", f"predicted_{key}") for key in ("ms", "n")
-        )
-        timings = chunk.fields["timings"]
-        return _Mark(arrived_ms, clock_ms, tokens, timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
+    if isinstance(server, LlamaCppServer):
+        tokens, drafted, accepted, clock_ms = server.timing(chunk)
+        return _Mark(arrived_ms, clock_ms, tokens, drafted, accepted)
     if server.engine == "sglang":
-        return _Mark(arrived_ms, arrived_ms, server.field(chunk.fields, int, "meta_info", "completion_tokens"))
+        return _Mark(arrived_ms, arrived_ms, server.count(chunk.fields, "meta_info", "completion_tokens"))
     if server.engine == "mlx":
         has_token = bool(found(chunk.fields, "choices", 0) and chunk.finish != "length")
         return _Mark(arrived_ms, arrived_ms, before + has_token)
@@ -104,10 +113,10 @@ def _timed(server: RemoteServer, sent_ms: float, chunks: list[tuple[float, Reply
         before = marks[-1].tokens if marks else 0
         if (mark := _mark(server, chunk, arrived_ms, before)).tokens > before:
             marks[len(marks) - (bool(marks) and marks[-1].clock_ms == mark.clock_ms) :] = [mark]
-    if not marks:
+    if not marks or (server.engine == "mlx" and not server.count(last, "usage", "completion_tokens")):
         raise SimlabError(f"{server.url} streamed a completion with no tokens.")
     if server.engine == "mlx":  # A token with no text has no chunk, so the chunks share the true count.
-        scale = server.field(last, int, "usage", "completion_tokens") / marks[-1].tokens
+        scale = server.count(last, "usage", "completion_tokens") / marks[-1].tokens
         marks = [mark._replace(tokens=scale * mark.tokens) for mark in (_without_bursts(marks) if bursts else marks)]
     steps = []
     for one, after in itertools.pairwise(marks):
@@ -115,11 +124,13 @@ def _timed(server: RemoteServer, sent_ms: float, chunks: list[tuple[float, Reply
             after.tokens - one.tokens,
             None if after.drafted is None else after.drafted - (one.drafted or 0),
         )
+        if after.clock_ms < one.clock_ms or not 0 <= (drafted or 0) <= MAX_REQUEST_TOKENS:
+            raise server.lacks("timings")
         # llama-server has no chunk for a token that ends within a character, which may merge two rounds.
         if drafted is None or tokens == after.accepted - one.accepted + 1:
             steps.append(TimedStep(after.clock_ms - one.clock_ms, tokens, drafted, after.arrived_ms))
     first, final, ids = marks[0], marks[-1], [token for _, chunk in chunks for token in chunk.tokens]
-    first_ms = found(last, "timings", "prompt_ms") or first.arrived_ms - sent_ms
+    first_ms = server.figure(last, "timings", "prompt_ms", default=0) or first.arrived_ms - sent_ms
     return Timed(
         first_ms, first.arrived_ms, final.clock_ms - first.clock_ms, final.tokens - first.tokens, steps, ids, last
     )
@@ -140,8 +151,8 @@ def timed_together(
     prompt: Any = prompts[0] if len(prompts) == 1 else prompts
     sent_ms, streams = _now_ms(), defaultdict(list)
     for arrived_ms, chunk in [(_now_ms(), chunk) for chunk in server.stream(prompt, tokens, cached, **fields)]:
-        index = found(chunk.fields, "choices", 0, "index") or found(chunk.fields, "index") or 0
-        streams[index].append((arrived_ms, chunk))
+        index = server.count(chunk.fields, "choices", 0, "index", default=0)
+        streams[index or server.count(chunk.fields, "index", default=0)].append((arrived_ms, chunk))
     if len(streams) != len(prompts):
         raise SimlabError(f"{server.url} answered {len(streams)} of {len(prompts)} prompts that were sent together.")
     bursts = server.engine == "mlx" and fields.get("num_draft_tokens") != 0
@@ -152,17 +163,15 @@ def counters_of(server: RemoteServer) -> Counters:
     """Return what the server is doing, and what it has done. A server or a proxy may withhold the page."""
     with contextlib.suppress(Rejected):
         if server.engine == "vllm":
-            totals: dict[str, float] = {}
-            for name, value in _VLLM_SAMPLE.findall(server.client.text("/metrics")):
-                totals[name] = totals.get(name, 0) + float(value)
-            if "num_requests_running" in totals:
-                running = totals["num_requests_running"] + totals.get("num_requests_waiting", 0)
-                drafts, drafted = (totals.get(f"spec_decode_num_{name}") for name in ("drafts", "draft_tokens"))
-                return Counters(running, totals.get("prompt_tokens"), drafts, drafted, drafts is not None)
+            for page in scrapes_in(server.client.text("/metrics"), f"{server.url}/metrics", "vllm")[-1:]:
+                totals = {name: page.total(name) for name in _VLLM_COUNTERS if page.has(name)}
+                running, waiting, prompt_tokens, drafts, drafted = map(totals.get, _VLLM_COUNTERS)
+                if running is not None:
+                    return Counters(running + (waiting or 0), prompt_tokens, drafts, drafted, drafts is not None)
         if server.engine == "sglang":
             loads = server.field(server.client.get("/v1/loads"), list, "loads")
-            running = sum(found(load, f"num_{state}_reqs") or 0 for load in loads for state in ("running", "waiting"))
-            return Counters(running, sum(found(load, "total_received_tokens") or 0 for load in loads))
+            sums = [sum(server.count(load, key, default=0) for load in loads) for key in _SGLANG_COUNTERS]
+            return Counters(sums[0] + sums[1], sums[2])
         if server.engine == "llamacpp":
             slots = server.field([server.client.get("/slots")], list, 0)
             running = sum(bool(found(slot, "is_processing")) for slot in slots)
@@ -170,25 +179,10 @@ def counters_of(server: RemoteServer) -> Counters:
     return Counters()
 
 
-class OwnDrafter(NamedTuple):
-    """What a server says of its own drafter."""
-
-    speculates: bool | None
-    method: str | None = None
-    model: str = ""
-    k: int | None = None
-
-
 def drafter_of(server: RemoteServer) -> OwnDrafter:
-    if not isinstance(server, SglangServer) or not (settings := server.settings):
-        return OwnDrafter(counters_of(server).speculates)
-    if not (algorithm := settings.get("speculative_algorithm")):
-        return OwnDrafter(False)
-    k = server.chain_length(settings, "its rounds cannot show what a drafted token costs")
-    method, model = find_method(str(algorithm))[0], settings.get("speculative_draft_model_path") or ""
-    if method == "eagle" and model in ("", settings.get("model_path")):  # SGLang runs NEXTN under that name.
-        method, model = "mtp", ""
-    return OwnDrafter(True, method, model, k)
+    if isinstance(server, SglangServer):
+        return server.own_drafter("its rounds cannot show what a drafted token costs")
+    return OwnDrafter(counters_of(server).speculates)
 
 
 class QuietServer:
@@ -229,7 +223,7 @@ class QuietServer:
         for _ in range(_MOST_EOS):
             fields |= {"logit_bias": dict.fromkeys(self._banned, _BAN)} if self._banned else {}
             timed = timed_together(self.server, prompts, tokens, cached, ignore_eos=True, **fields)
-            lengths = (found(one.last, "usage", "completion_tokens") or tokens for one in timed)
+            lengths = (self.server.count(one.last, "usage", "completion_tokens", default=0) or tokens for one in timed)
             stopped = [prompt for prompt, length in zip(prompts, lengths) if length < tokens]
             if self.server.takes_ids or not stopped:
                 break

@@ -49,7 +49,7 @@ class RemoteTokenizer:
         if isinstance(self._source, ChatFormat):
             return self._source.template
         if isinstance(self._source, LlamaCppServer):
-            return self._source.props.get("chat_template")
+            return str(self._source.props.get("chat_template") or "")
         try:
             return bool(self._source.tokenize_chat([_QUESTION]))
         except Rejected as error:
@@ -89,7 +89,7 @@ class RemoteTokenizer:
         if isinstance(self._source, ChatFormat):
             return self._source.eos
         if isinstance(self._source, LlamaCppServer):
-            text = self._source.props.get("eos_token")
+            text = str(self._source.props.get("eos_token") or "")
             return self.encode(text, add_special_tokens=False)[-1:] if text else []
         if not self.chat_template:
             return []

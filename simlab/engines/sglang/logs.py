@@ -59,13 +59,23 @@ class _SglangSettings:
         return run.with_caveat(_ADAPTIVE) if self.adaptive else run
 
 
+def named_drafter(algorithm: str | None, model: str | None, target: str | None) -> tuple[str | None, str | None]:
+    """Return the method and the model of a drafter as SGLang shows it. `model` is None if that is not shown.
+
+    SGLang runs NEXTN under the name EAGLE, so EAGLE with no weights of its own is the target's MTP layer.
+    """
+    method = algorithm and method_name(algorithm)
+    if model is not None and model in ("", "None", "null", target):
+        return "mtp" if method == "eagle" else method, None
+    return method, model
+
+
 def _parse_settings(text: str) -> _SglangSettings:
     algorithm = stated(text, "speculative_algo(?:rithm)?")
     if algorithm and algorithm.lower() in ("none", "null"):
         return _SglangSettings()
-    method, model = algorithm and method_name(algorithm), stated(text, "speculative_draft(?:_model)?(?:_path)?")
-    if model is not None and model in ("None", "null", stated(text, "model_path")):
-        method, model = "mtp" if method == "eagle" else method, None  # EAGLE on the target's weights is its MTP.
+    path = stated(text, "speculative_draft(?:_model)?(?:_path)?")
+    method, model = named_drafter(algorithm, path, stated(text, "model_path"))
     steps, topk, tokens = (
         stated_count(text, f"speculative_{name}") for name in ("num_steps", "eagle_topk", "num_draft_tokens")
     )

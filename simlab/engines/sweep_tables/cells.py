@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from simlab.core.quantities import DIGITS, Figure, read_figure
+from simlab.core.quantities import DIGITS, Figure, read_duration, read_figure
 from simlab.core.records import number
 from simlab.drafters.methods import find_method, may_skip_steps
 
@@ -60,6 +60,8 @@ def figures(cell: str) -> tuple[Figure, ...]:
     An error bar, a remark in brackets, and a mark such as ~ or ✓ are passed over.
     """
     text = re.sub(r"^[^\w+−.,<>-]+|(?:±|\+/?-).*", "", _unbracketed(cell[:200]) or cell[:200].strip("()"))
+    if duration := read_duration(text):
+        return (duration,)
     found: list[Figure] = []
     while figure := read_figure(text):
         found.append(figure)

@@ -35,6 +35,7 @@ _KINDS = {
     "p_min": ("share",),
 }
 _ROLE_OF_KIND = {"speed": "tok_s", "token_time": "ms_per_token", "round_time": "ms_per_round", "ratio": "speedup"}
+_DURATION = re.compile(r"\b(?:latency|e2el?|duration|elapsed|wall|(?:total|run|generation|gen) time|mm? ss)\b")
 _OF_ALL_REQUESTS = re.compile(r"\b(?:throughput|total|aggregate|output)\b(?!.*\b(?:user|request)\b)")
 
 
@@ -160,11 +161,19 @@ class TableColumns(list[Column]):
             return not (is_measured and len(column.figures) == len(filled) and 2 * len(set(filled)) > len(filled) > 1)
         if role == "request_rate?":  # A rate that was set comes again with each setting, and a measured one does not.
             return len(set(filled)) <= len(filled) / 2 or all(size.is_integer() for size in sizes)
+        if role == "latency?" and any(":" in figure.text for figure in column.figures):
+            return self._holds_durations(column)
         if role == "repeat?":
             return all(re.fullmatch(r"(?:r|run|rep|trial|seed|try)?[ _#-]*\d+", cell.lower()) for cell in filled)
         if role == "concurrency?":
             return not self.having("concurrency") and all(re.fullmatch(r"\d[\d.,]*", cell) for cell in filled)
         return "?" not in role or 2 * sum(bool(cells.figures(cell)) for cell in filled) > len(filled)
+
+    def _holds_durations(self, column: Column) -> bool:
+        """Return whether figures such as 0:25 say how long a run took. Under 'time', 14:05 may say when it began."""
+        if _DURATION.search(column.heading.name):
+            return True
+        return not self.having(*TIMES) and any(re.match("00?:", figure.text) for figure in column.figures)
 
     def _keep_one_of_each(self) -> None:
         """Leave a role that a table has once to the column that the user names, or else to the first."""

@@ -21,7 +21,7 @@ from simlab.core.records import begins_as_json, is_parquet, json_records, parque
 from simlab.engines.sweep_tables import cells
 from simlab.engines.sweep_tables.headings import heading
 
-_SEPARATORS = ("|", "\t", ";", ",", "  ", " ")
+_SEPARATORS = ("|", "\t", ";", ",", "，", "  ", " ")
 _LONGEST_CELL, _LONGEST_HEADER, _LONGEST_NAME = 1000, 2000, 60
 _MOST_COLUMNS = 200
 _CELL_LINES, _HEADER_LINES = 10, 5

@@ -79,19 +79,15 @@ class Vllm(Engine):
     def caveats(self, drafting: Drafting, profile: Profile | None) -> list[str]:
         notes = super().caveats(drafting, profile)
         if isinstance(drafting.drafter, Lookup):
-            notes.append(
-                "From 0.34, vLLM's n-gram drafter takes the latest match and pads every draft to k. Its older proposer "
-                "took the earliest and did not pad: `simlab sweep` replays that as match=earliest,pad=0."
-            )
+            notes.append("Before vLLM 0.34, n-grams drafted as `simlab sweep` does under match=earliest,pad=0.")
         if self.name_of(drafting.rule) == "ngram" and not (drafting.options(self.name) or drafting.ngram_sizes):
             notes.append(
                 "The log does not give its n-gram sizes. Add your own prompt_lookup_min and prompt_lookup_max."
             )
         if drafting.drafter and drafting.drafter.traits.sampled:
             notes.append(
-                "This trace's drafts are sampled, so the settings ask vLLM to sample too. By default it drafts "
-                "greedily, and then accepts less (73% against 84% on one pair). To predict that, record with "
-                "--draft-sampling greedy."
+                "The settings ask vLLM to sample its drafts, as this trace did. By default it drafts greedily, and "
+                "accepts less. To predict that, record with --draft-sampling greedy."
             )
         return notes
 

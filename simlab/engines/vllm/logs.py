@@ -12,7 +12,7 @@ from simlab.core.records import count, counts, number
 from simlab.engines.bench_serve import RATES, Result, read_results
 from simlab.engines.counters import Page, page_runs
 from simlab.engines.run import Run
-from simlab.engines.text import json_objects, labelled, log_lines, nested_objects
+from simlab.engines.text import json_objects, labelled, log_lines, nested_objects, summaries
 from simlab.engines.vllm.server import STARTUP_MARKS, merge_settings, startup_settings, with_settings
 
 _COUNTS = ("spec_decode_num_drafts", "spec_decode_draft_tokens", "spec_decode_accepted_tokens")
@@ -83,12 +83,8 @@ def _offline_run(fields: dict[str, float], source: str) -> Run:
 def read_offline(path: PathLike, k: int | None) -> list[Run]:
     """Return a run for each summary that vLLM's offline example printed. A summary has no times."""
     labels = ["total_num_output_tokens", *_OFFLINE_COUNTS, r"acceptance at token \d{1,4}"]
-    blocks: list[tuple[str, dict[str, float]]] = []
-    for at, label, value in labelled(path, labels, "num_", "acceptance"):
-        where = f"{path}, line {at}"
-        if not blocks or label in blocks[-1][1]:
-            blocks.append((where, {}))
-        blocks[-1][1][label] = number(value, label, where)
+    found = labelled(path, labels, "num_", "acceptance")
+    blocks = summaries(path, ((at, label, number(value, label, f"{path}, line {at}")) for at, label, value in found))
     blocks = [(where, fields) for where, fields in blocks if len(fields.keys() & _OFFLINE_COUNTS) > 1]
     return [_offline_run(fields, where if len(blocks) > 1 else str(path)) for where, fields in blocks]
 

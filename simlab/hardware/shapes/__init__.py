@@ -6,7 +6,8 @@ from typing import Any
 
 from simlab.core.limits import check_range
 from simlab.core.notes import notify
-from simlab.hardware.shapes.config import ConfigLike, read_config, stored_bits
+from simlab.hardware.shapes.bits import Ignored, plain_bits, stored_bits
+from simlab.hardware.shapes.config import ConfigLike, read_config
 from simlab.hardware.shapes.layers import CacheRead, active_share, feed_forward, layer_types, mixer
 
 # tests/test_shapes.py compares each of these with the model that transformers builds.
@@ -34,7 +35,7 @@ class Shape:
     bits: float
     windows: tuple[CacheRead, ...] = ()  # These further reads each cover a limited number of tokens.
     state_values: int = 0  # These are the states of recurrent layers.
-    dense_bits: float | None = None  # This is set where `bits` holds for the experts alone.
+    dense_bits: float | None = None  # This is the dense weights' mean, where that is not `bits`.
     cache_flops: float = 0.0  # Each token in a pass does this much arithmetic for each token of context.
 
     @property
@@ -68,11 +69,17 @@ def read_shape(config: ConfigLike, bits: float | None = None) -> Shape:
     dense = sum(part.weights for part in mixers) + sum(shared for shared, _ in networks) + extras
     expert_bits, dense_bits = stored_bits(model) if bits is None else (bits, bits)
     check_range("--bits", expert_bits, 1, 64)
+    output, routed = hidden * model.size("vocab_size"), sum(weights for _, weights in networks)
+    if bits is None and (ignored := Ignored(model)):
+        layers = [ignored.of_layer(model.at_layer(at), mixers[at], *networks[at]) for at in range(len(kinds))]
+        kept, kept_routed = map(sum, zip(*layers))
+        dense_bits += (plain_bits(model) - dense_bits) * (kept + output * ignored.has_output_layer) / (dense + output)
+        expert_bits += (plain_bits(model) - expert_bits) * kept_routed / (routed or 1)
     reads = [read for part in mixers for read in part.reads]
     shape = Shape(
         len(kinds),
-        dense + hidden * model.size("vocab_size"),
-        sum(routed for _, routed in networks),
+        dense + output,
+        routed,
         active_share(model),
         sum(read.values for read in reads if read.tokens == math.inf),
         expert_bits,

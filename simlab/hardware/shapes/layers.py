@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from simlab.core.errors import SimlabError
+from simlab.core.limits import MAX_LAYERS
 from simlab.core.records import number
 from simlab.hardware.shapes.config import Config
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_MAX_LAYERS = 10_000
 
 _OLDER_NAMES = {"attention": FULL, "mamba": LINEAR, "*": FULL, "M": LINEAR, "E": "moe", "-": "mlp"}
 _COMPRESSIONS = {0: SLIDING, 4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
@@ -48,8 +48,8 @@ def _full_layers(config: Config) -> tuple[Callable[[int], bool], str]:
 def layer_types(config: Config) -> list[str]:
     names = config.listed("layer_types", "layers_block_type") or list(str(config.get("hybrid_override_pattern") or ""))
     layers = config.size("num_hidden_layers", "n_layer", "n_layers", default=len(names) or None)
-    if layers > _MAX_LAYERS:
-        raise SimlabError(f"{config.where} has {layers} layers, and the limit is {_MAX_LAYERS}.")
+    if layers > MAX_LAYERS:
+        raise SimlabError(f"{config.where} has {layers} layers, and the limit is {MAX_LAYERS}.")
     if ratios := None if names else config.counts("compress_ratios"):
         names = [_COMPRESSIONS.get(ratio, ratio) if isinstance(ratio, int) else ratio for ratio in ratios]
     if names:
@@ -232,7 +232,7 @@ _UNGATED = (
 )
 
 
-def _expert_count(config: Config) -> int:
+def expert_count(config: Config) -> int:
     experts = config.size("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", default=0)
     return 0 if experts == 1 or config.get("enable_moe_block") is False else experts
 
@@ -240,7 +240,7 @@ def _expert_count(config: Config) -> int:
 def active_share(config: Config) -> float:
     """Return the share of a layer's routed experts that one token uses."""
     names = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_k", "moe_topk")
-    return min(config.size(*names) / experts, 1) if (experts := _expert_count(config)) else 0
+    return min(config.size(*names) / experts, 1) if (experts := expert_count(config)) else 0
 
 
 def _has_experts(config: Config) -> bool:
@@ -275,7 +275,7 @@ def feed_forward(config: Config, kind: str) -> tuple[int, int]:
     # In Nemotron-H a layer is a mixer or a network, never both. A pure Mamba has no network.
     if config.family in ("mamba", "mamba2", "falcon_mamba", "nemotron_h") and kind not in ("mlp", "moe"):
         return 0, 0
-    experts = _expert_count(config)
+    experts = expert_count(config)
     if not experts or kind == "mlp" or not _has_experts(config):
         granite = config.size("shared_intermediate_size", default=0) if config.family == "granitemoehybrid" else 0
         return matrices * hidden * (granite or _dense_width(config)), 0

@@ -125,7 +125,7 @@ class Replayer:
             end = "the end of a recorded draft that stops short of the trace's depth"
         cause = {
             loop.TOO_SHALLOW: f"drafts past {end}. "
-            f"It needs a depth of {depth} or more: record again with --depth {depth}, or cap its drafts.",
+            f"It needs a depth of {depth} or more: {self.drafter.how_to_deepen(depth)}, or cap its drafts.",
             loop.TOO_LONG: f"drafts more than {MAX_DRAFT_TOKENS} tokens, the limit. Cap its drafts.",
             loop.BIASED: "drops sampled tokens for their own confidence, which would bias the output. "
             "Record with --draft-sampling greedy.",
