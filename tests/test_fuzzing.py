@@ -21,9 +21,13 @@ from fuzzing import (
     read_imported,
     seeds_of,
 )
+from fuzzing_servers import URL, answering
+from local_servers import Simulated
 from pyarrow import parquet
 
 import simlab
+from simlab.engines.counters import scrapes_in
+from simlab.engines.remote.client import Client
 from simlab.policies.specs import parse_grid
 
 HUGE = b"9" * 5000
@@ -62,6 +66,40 @@ def test_what_fuzzing_has_found(write, read, content):
 def test_a_speed_of_almost_nothing_gives_no_time(write):
     line = "Decode batch, #running-req: 1, accept len: 2.0, gen throughput (token/s): 1e-320"
     assert [run.token_ms for run in simlab.read_runs(write("a.log", line), 3)] == [None]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "damage", "message"),
+    [
+        ("vllm", {"num_spec_tokens": 10**9}, "simlab takes 1 to 1,024"),
+        ("vllm", {"num_draft_tokens": -1}, "no usable"),
+        ("vllm", {"num_spec_steps": True}, "no usable"),
+        ("sglang", {"speculative_num_draft_tokens": 1}, "drafts of 0 tokens"),
+        ("sglang", {"speculative_eagle_topk": "many"}, "no usable"),
+    ],
+)
+def test_a_servers_impossible_counts(dialect, damage, message):
+    with Simulated(dialect, "eagle3") as server, pytest.raises(simlab.SimlabError, match=message):
+        server.settings = damage
+        simlab.record(server.url, "served", ["Why?"], method="eagle3", max_new_tokens=8)
+
+
+def test_a_server_that_ignores_the_budget():
+    reply = {"choices": [{"token_ids": [97] * 500, "finish_reason": "length"}]}
+    with Simulated() as server, pytest.raises(simlab.SimlabError, match="asked for 8 tokens, and gave 500"):
+        server.fault = lambda request, body: (200, reply) if "completions" in request.path else None
+        simlab.record(server.url, prompts=["Why?"], max_new_tokens=8)
+
+
+def test_a_stream_with_no_line_end_meets_the_limit(monkeypatch):
+    monkeypatch.setattr("simlab.engines.remote.client.MAX_REPLY_BYTES", 2**20)
+    with answering(lambda *_: (200, "data: " + "9" * 2**21)), pytest.raises(simlab.SimlabError, match="over 1 MiB"):
+        list(Client(URL).events("/generate"))
+
+
+def test_a_page_counts_past_ten_billion():
+    [page] = scrapes_in('vllm:prompt_tokens_total{engine="0"} 1.25e+010', URL, "vllm")
+    assert page.total("prompt_tokens") == 1.25e10
 
 
 def test_a_config_with_its_numbers_as_text(write):

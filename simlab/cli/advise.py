@@ -40,10 +40,6 @@ _TIMED = {
 }
 
 
-def _with_range(row: dict[Any, Any]) -> dict[Any, Any]:
-    return row | {"range": range_text(row), "ran": "ran" if row.get("measured") else ""}
-
-
 def _print_conclusion(advice: dict[str, Any]) -> None:
     """Print the verdict with its figure, and then the flags to paste."""
     paragraph(advice["reason"] or "No speedup is known, so no length is advised.")
@@ -62,11 +58,11 @@ def _print_next_run(advice: dict[str, Any]) -> None:
 
 
 def _print_lengths(advice: dict[str, Any]) -> None:
-    known = [_with_range(row) for row in advice["predictions"] if row["tokens_per_round"] or row["speedup"]]
+    known = [row for row in advice["predictions"] if row["tokens_per_round"] or row["speedup"]]
     columns = _TOKENS | ({"ran": ("", "")} if advice["best_k"] is None else _TIMES | _SPEED)
-    columns = {name: form for name, form in columns.items() if any(row[name] is not None for row in known)}
+    columns = {name: form for name, form in columns.items() if any(row.get(name, "") is not None for row in known)}
     rows = [
-        row
+        row | {"ran": "ran" * row["measured"]}
         for row in known
         if row["k"] <= _EVERY_LENGTH or row["k"] % 8 == 0 or row["measured"] or row["k"] == advice["best_k"]
     ]
@@ -84,7 +80,7 @@ def _print_case(advice: dict[str, Any], runs: list[Any]) -> None:
     best = [max(rows, key=lambda row: row["speedup"]) for rows in by_setting.values() if rows]
     if len(best) > 1:
         say("\nThe best length for each setting:")
-        rows = [_with_range(row) | {"setting": row["setting"] or "fixed length"} for row in best]
+        rows = [row | {"setting": row["setting"] or "fixed length", "ran": "ran" * row["measured"]} for row in best]
         print_table(rows, {"setting": ("setting", ""), "k": ("k", "d")} | _SPEED)
     say("\n" + "\n".join(map(str, runs)))
     for line in advice["why"]:

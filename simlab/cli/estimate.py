@@ -7,7 +7,7 @@ from click import option
 
 import simlab
 from simlab.cli import options as o
-from simlab.cli.output import VERDICTS, paragraph, print_json, print_table, range_text, ranged_text, say
+from simlab.cli.output import VERDICTS, paragraph, print_json, print_table, ranged_text, say
 
 _SPEED = {"speedup": ("speedup (estimated)", ".2f"), "range": ("range", "")}
 _BY_LENGTH = {"k": ("k", "d"), "tokens_per_round": ("tokens a round", ".2f"), "round_ms": ("round ms", ".1f"), **_SPEED}
@@ -25,10 +25,6 @@ _BASES = {
     "pair": "follows from this pair's published tasks, and the range allows for yours",
     "other pairs": "is the median of similar pairs, and the range allows for that",
 }
-
-
-def _print_rows(rows: list[dict[Any, Any]], columns: dict[str, tuple[str, str]]) -> None:
-    print_table([row | {"range": range_text(row)} for row in rows], columns)
 
 
 def _ending(facts: dict[str, Any], key: str, words: str) -> str:
@@ -65,11 +61,11 @@ def _print_answer(facts: dict[str, Any], rows: list[dict[Any, Any]]) -> None:
     say(facts["next_step"])
     if ranked := facts.get("by_drafter"):
         say()
-        _print_rows([row | {"memory": "does not fit" * (row["fits"] is False)} for row in ranked], _BY_DRAFTER)
+        print_table([row | {"memory": "does not fit" * (row["fits"] is False)} for row in ranked], _BY_DRAFTER)
     say(f"\n{target}, with {drafter}")
     machine = f"{facts['device']} under {facts['engine'] or 'any engine'}"
     say(f"on {machine}, at a batch size of {facts['batch_size']} and a context of {facts['context']:,} tokens\n")
-    _print_rows([row for row in rows if row["k"] <= max(k + 2, 8) or row["k"] % 4 == 0], _BY_LENGTH)
+    print_table([row for row in rows if row["k"] <= max(k + 2, 8) or row["k"] % 4 == 0], _BY_LENGTH)
     say()
     needed = facts["break_even_acceptance"]
     paragraph(
@@ -141,4 +137,4 @@ def estimate(as_json: bool, plot: str | None, **arguments: Any) -> None:
     else:
         best = f"Best in this model: k={facts['k']}, at {ranged_text(facts)}."
         say(f"{VERDICTS[facts['verdict']]} {best if facts['best_k'] else 'In this model no length pays.'}\n")
-        _print_rows(rows, _BY_LENGTH)
+        print_table(rows, _BY_LENGTH)

@@ -108,7 +108,7 @@ def _print_sweep(rows: list[dict[str, Any]], ends: list[dict[str, Any]]) -> None
                 say(f"{end['policy']} {verdict} at {last} {unit}: {ranged_text(heaviest)}.")
     say()
     columns = {column: (column, ",.4g"), "policy": ("policy", ""), **_ROWS}
-    print_table((row | {"marks": _marks(row), "range": range_text(row)} for row in ordered), columns)
+    print_table((row | {"marks": _marks(row)} for row in ordered), columns)
 
 
 @click.command()

@@ -103,7 +103,8 @@ def _width(text: str) -> int:
 def print_table(rows: Iterable[Mapping[str, Any]], columns: Columns) -> None:
     """Print the rows under their headings. If that is too wide, the widest columns of text are wrapped.
 
-    rich could do this too, but loading it would add a tenth to a short command's time.
+    The column "range" is the speedup's, unless the rows have their own. rich could draw the table too, but loading it
+    would add a tenth to a short command's time.
     """
 
     def cell(value: Any, pattern: str) -> str:
@@ -111,7 +112,8 @@ def print_table(rows: Iterable[Mapping[str, Any]], columns: Columns) -> None:
         return "-" if missing else " ".join(printable(format(value, pattern)).split())
 
     headings, patterns = zip(*columns.values())
-    body = [[cell(row.get(key), pattern) for key, pattern in zip(columns, patterns)] for row in rows]
+    ranged = ({"range": range_text(row), **row} if "range" in columns else row for row in rows)
+    body = [[cell(row.get(key), pattern) for key, pattern in zip(columns, patterns)] for row in ranged]
     depth = max(heading.count("\n") for heading in headings) + 1
     top = list(zip(*(([""] * depth + heading.split("\n"))[-depth:] for heading in headings)))
     widths = [max(map(_width, column)) for column in zip(*top, *body)]

@@ -15,6 +15,7 @@ MAX_CHAT_CHARS = 128 * 2**20  # This is for the prompts of all those answers tog
 MAX_TOML_DEPTH = 32
 MAX_REPLY_BYTES = 256 * 2**20  # This is for one reply of a server, whole or streamed.
 MAX_REPLY_FIGURE = 10**15  # This is for a count or a time in such a reply.
+MAX_SURPLUS_TOKENS = 64  # A server may pass a request's budget by this much, to finish a character or a round.
 MAX_LAYERS = 1000  # This is for a model's config.json.
 MAX_IGNORE_PATTERNS = 500  # A quantiser's list of layers may have this many patterns, and any number of names.
 # A packed file may unpack to this many times its size, or else to the size below for its kind.

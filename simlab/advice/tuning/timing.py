@@ -49,7 +49,7 @@ class Stopwatch:
         Only whole repeats count, so where the time runs out in the first, nothing is measured. While the
         figures are `in_doubt`, there are further repeats, up to `SURE_REPEATS`.
         """
-        names, done = list(dict.fromkeys([PLAIN, *settings])), []
+        names, done = list(dict.fromkeys([PLAIN, *settings])), list[Any]()
 
         def one_repeat(turn: int) -> list[Any]:
             totals = {}

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from simlab.core.chats import Message
 from simlab.core.errors import SimlabError, one_of
-from simlab.core.limits import MAX_DRAFT_TOKENS, MAX_REPLY_FIGURE
+from simlab.core.limits import MAX_DRAFT_TOKENS, MAX_REPLY_FIGURE, MAX_SURPLUS_TOKENS
 from simlab.drafters.methods import method_name
 from simlab.engines.remote.client import Client, Rejected
 from simlab.engines.sglang.logs import named_drafter
@@ -165,6 +165,8 @@ class RemoteServer:
         reply = self._reply(self.client.post(path, **body))
         if reply.finish not in ("stop", "length") or (self.takes_ids and not reply.tokens):
             raise SimlabError(f"{self.url} broke off a completion, or its reply has no tokens or no 'finish_reason'.")
+        if len(reply.tokens) > tokens + MAX_SURPLUS_TOKENS:
+            raise SimlabError(f"{self.url} was asked for {tokens:,} tokens, and gave {len(reply.tokens):,}.")
         return reply
 
     def stream(self, prompt: ServerPrompt, tokens: int, cached: bool = True, **fields: Any) -> Iterator[Reply]:
