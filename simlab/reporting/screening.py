@@ -1,7 +1,7 @@
 """Spares a long trace the usual settings that a sample of it shows to be slow.
 
 The usual grids have some 1,900 settings, and most are far from their policy's best. So they first run on a sample of
-the requests. Each policy's best setting there goes on to the whole trace, and so does any whose 95% interval
+the requests. Each policy's best setting there goes on to the whole trace, and so does any whose interval
 lets it be 0.2% faster than that under some profile. No figure of a report comes from the sample: it decides
 only what is replayed.
 
@@ -28,6 +28,7 @@ from simlab.traces.trace import all_prompt_keys
 _SAMPLE_TOKENS = 32_000
 _FEWEST_DRAWS = 100  # With this many, a kind of request that holds 5% of the tokens is missed once in 170 times.
 _LARGEST_SHARE = 0.2  # A sample with more of the trace's tokens than this would save too little.
+_SURENESS = 10  # A setting is dropped on an interval that would hold for this many comparisons at once.
 _TOLERANCE = 0.002  # A setting that can be no more than this share faster than the sample's best is not worth trying.
 _OTHER_COSTS = np.array([1 / 4, 1, 4])  # The explorer needs what would win if costs were so many times theirs.
 
@@ -82,7 +83,7 @@ def screened(trace: Trace, entered: Entrants, profiles: list[Profile], options: 
         rows = table.iloc[index * len(answered) : (index + 1) * len(answered)].reset_index(drop=True)
         totals = resampler.totals(scores.request_ms[answered, index] * weights[weights > 0])
         best = pd.Series(totals[0]).mask(capless, np.finfo(float).max).groupby(rows["family"]).transform("idxmin")
-        goes_on |= ~(interval(totals / totals[:, best], resampler.units)[1] > 1 - _TOLERANCE)
+        goes_on |= ~(interval(totals / totals[:, best], resampler.units, _SURENESS)[1] > 1 - _TOLERANCE)
         goes_on[best] = True
         goes_on[contenders(rows, _OTHER_COSTS)] = True
     dropped = {places[row] for row, stays in zip(answered, goes_on) if not stays}
