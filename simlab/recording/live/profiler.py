@@ -274,7 +274,8 @@ def measure_profile(
     settings |= {"draft_logits": draft_logits, "signals": signals}
     for name, one in (named_drafters(drafter) or {"": drafter}).items():
         pair = Pair(model, as_model(one, dtype, device, name) if name else one, dtype=dtype, device=device, **settings)
-        profiles[name] = measure_pair(pair, **options | ({"widths": ()} if profiles else {}))
+        profiles[name] = measure_pair(pair, **options)
+        options["widths"] = ()  # The verify curve is the target's, and is timed once.
         if pair.setup.drafter and pair.drafter is not one:
             pair.setup.drafter.unload()
     main = profiles.pop(next(iter(profiles)))
