@@ -104,5 +104,5 @@ def test_the_reason_not_to_speculate_adds_up_to_its_speedup(live, fields, size):
     """A plain step takes longer than `target_ms` at a long context, and in a batch."""
     profile = simlab.Profile(draft_ms=60.0, target_ms=10.0, **fields)
     reason = simlab.recommend(live, profile, "vllm", batch_size=size).reason
-    speedup, tokens, steps, drafting, verifying = map(float, re.findall(r"\d+\.\d\d", reason))
+    speedup, tokens, steps, drafting, verifying = map(float, re.findall(r"\d+\.\d\d", re.sub(r"\(.*?\)", "", reason)))
     assert (tokens / steps, drafting + verifying) == pytest.approx((speedup, steps), abs=0.011)

@@ -191,13 +191,13 @@ def test_an_impossible_result_is_refused(write, speed):
         simlab.advise(write("t.csv", f"k,tok_s,acceptance\n0,40,\n2,{speed},70%"))
 
 
-def test_the_answer_begins_with_the_columns_and_takes_corrections(run, write):
+def test_the_answer_says_how_it_read_the_columns_and_takes_corrections(run, write):
     table = write("t.csv", "Länge;Dauer je Token;Quote;GB\n0;25;;20\n2;12,5;70;21\n")
     refusal = run.error("advise", table)
     assert "'Länge', 'Dauer je Token', 'Quote', 'GB'" in refusal and "--column" in refusal
     named = [f"--column={pair}" for pair in ("k=länge", "ms_per_token=Dauer je Token", "acceptance-rate=Quote")]
     text = " ".join(run("advise", "t.csv", *named).stdout.split())
-    assert text.startswith("In t.csv, simlab read 'Länge' as k, 'Dauer je Token' as ms_per_token, 'Quote' as acc")
+    assert "In t.csv, simlab read 'Länge' as k, 'Dauer je Token' as ms_per_token, 'Quote' as acc" in text
     assert "It passed over 'GB'" in text and "measured at 2.00x" in text
     assert run.json("advise", table, *named)["columns"][0]["role"] == "k"
     profile = run.json("profile", "--from-bench", table, *named, "--out", "p.toml")

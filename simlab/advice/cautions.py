@@ -140,7 +140,7 @@ def about_times(forecast: Forecast) -> Iterator[Note]:
         )
     elif len({curve.length_of(run) for run in timed}) == 1:
         extra = min(run.round_ms or 0 for run in timed) / curve.plain_ms - 1
-        text = "One length cannot tell a round's fixed cost from each token's. "
+        text = "One length cannot tell a round's fixed overhead from each token's cost. "
         if extra > 1 and curve.cost.most_fixed >= _LARGE_FIXED_SHARE * extra:
             text += "These rounds are so slow that most of it may be fixed, and then a shorter draft is slower still."
         else:

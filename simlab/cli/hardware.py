@@ -10,6 +10,7 @@ import simlab
 from simlab.cli import options as o
 from simlab.cli.output import print_facts, print_json, print_table, say
 from simlab.core.notes import announce, collecting, notify
+from simlab.engines import shell
 
 _USUAL_WIDTH = 5  # A draft of four tokens is verified in a pass of this width.
 _MEASURING = ("drafter", "dtype", "device", "widths", "context", "long_context", "batch_sizes", "topks", "repeats")
@@ -59,7 +60,6 @@ def _summary(profile: Any) -> str:
 
 def _describe(profile: Any, name: str) -> None:
     """Print a profile's main figures, how to use it, and then its keys: first the words, and then the times."""
-    from simlab.engines import shell
 
     def shown(value: Any) -> str:
         if isinstance(value, dict):
@@ -226,7 +226,12 @@ def hardware(name: str | None, as_json: bool) -> None:
     from simlab.hardware import catalogue
 
     if name and not Path(name).exists() and (entry := _catalogue_entry(name)):
-        print_json(entry) if as_json else print_facts(entry)
+        if as_json:
+            print_json(entry)
+            return
+        flag = "--device" if "tflops" in entry else "--target"
+        say(f"simlab lists this. Give it to `simlab estimate` as:\n{shell.join([flag, name])}\n")
+        print_facts(entry)
         return
     profiles = [simlab.load_profile(name)] if name else simlab.bundled_profiles()
     rows = [profile.model_dump(mode="json") | {"pricing": profile.pricing} for profile in profiles]

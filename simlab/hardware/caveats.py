@@ -22,7 +22,7 @@ def noise_caveats(profile: Profile) -> list[Note]:
     spread = profile.spread.get("target", 0)
     if spread <= _NOISY_SPREAD:
         return []
-    text = f"'{profile.name}' is noisy, by {spread:.0%}, which can reorder the settings. Measure it again when idle."
+    text = f"'{profile.name}' is noisy: its times spread by {spread:.0%}. Measure it again on an idle machine."
     return [Note("noisy-profile", text, profile.name)]
 
 
