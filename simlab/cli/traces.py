@@ -26,7 +26,7 @@ def _in_brief(facts: dict[str, Any]) -> str:
     }
     words += [pattern.format(facts[key]) for key, pattern in patterns.items() if key in facts]
     if facts.get("temperature") and facts.get("drafter"):
-        words.append("its drafts are greedy" if facts.get("draft_sampling") == "greedy" else "its drafts are sampled")
+        words.append(f"its drafts are {'greedy' if facts.get('draft_sampling') == 'greedy' else 'sampled'}")
     return f"({'synthetic' if facts.get('synthetic') else facts['kind']}): {', '.join(words)}."
 
 
