@@ -1,5 +1,7 @@
 """On a long trace, a report tries the usual settings on a sample first, and still gives the answers of them all."""
 
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +9,9 @@ from conftest import A6000
 from report_cases import cases_of
 
 import simlab
+from simlab.policies.specs import parse_grid
 from simlab.reporting import screening
+from simlab.simulation.sweeps import folds
 
 pytestmark = pytest.mark.compiled
 TIMES = {"draft_ms": 1, "target_ms": 10}
@@ -52,3 +56,14 @@ def test_a_few_long_requests_that_hold_most_tokens_decide():
     quick, whole = (cases_of(trace, policies="heuristic", full=full, **TIMES)[0].comparison for full in (False, True))
     assert len(quick.sweep) < len(whole.sweep)
     pd.testing.assert_series_equal(quick.methods["tuned_on_all"], whole.methods["tuned_on_all"], rtol=0.005)
+
+
+def test_a_fit_takes_only_some_samples_of_a_few_much_repeated_prompts(live, monkeypatch):
+    requests = [one | {"id": f"{one['id']}-{n}"} for n in range(20) for one in live.requests()]
+    trace, seen = simlab.Trace.from_requests(live.header.fields(), requests), []
+    monkeypatch.setattr(folds, "_MOST_FIT_TOKENS", 2 * sum(len(one["output"]) for one in live.requests()))
+    monkeypatch.setattr(folds, "token_table", lambda sample, *_: seen.append(sample) or simlab.drafted_tokens(sample))
+    folds.in_folds(parse_grid("disco"), trace, simlab.Options())
+    assert Counter(one["id"].rpartition("-")[0] for one in seen[0].requests()) == {
+        one["id"]: 2 for one in live.requests()
+    }

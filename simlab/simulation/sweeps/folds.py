@@ -42,6 +42,7 @@ _Setting = TypeVar("_Setting", bound=Setting)
 
 FOLD_COUNT = 5
 _FIT_TOKENS = 65_536  # A longer trace is fitted on a random sample of prompts with about this many output tokens.
+_MOST_FIT_TOKENS = 3 * _FIT_TOKENS  # If even the fewest prompts have more, only some of each one's requests are taken.
 
 
 def _fitted(setting: Any, tokens: "pd.DataFrame", seed: int) -> Setting:
@@ -75,7 +76,10 @@ def _with_values(fitted: Setting, setting: Setting) -> Setting:
 def _training_tokens(trace: Trace, keys: np.ndarray, prompts: np.ndarray, options: Options) -> "pd.DataFrame":
     sizes = np.concatenate([part.tokens for part in trace.outlines()])
     count = max(2 * FOLD_COUNT, round(len(prompts) * _FIT_TOKENS / sizes.sum()))
-    sample = trace if count >= len(prompts) else trace.take(np.flatnonzero(np.isin(keys, prompts[:count])).tolist())
+    rows = np.flatnonzero(np.isin(keys, prompts[:count]))
+    if (step := -(-sizes[rows].sum() // _MOST_FIT_TOKENS)) > 1:
+        rows = np.sort(np.concatenate([rows[keys[rows] == key][::step] for key in prompts[:count]]))
+    sample = trace if len(rows) == len(keys) else trace.take(rows.tolist())
     return token_table(sample, None, None, replace(options, schedule=Options.schedule, batch_size=1))
 
 
