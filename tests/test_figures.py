@@ -179,6 +179,7 @@ def test_load_curves_are_drawn_where_they_are_asked_for():
     figures = [planned for planned in case_figures(case, [case]) if planned.lead]
     names = ["methods", "speedup-by-length", "acceptance-along-request", "latency-by-concurrency"]
     assert [planned.name for planned in figures] == [*names, "speedup-by-concurrency"]
+    assert {note.code for note in figures[-1].data.attrs["notes"]} <= {note.code for note in case.notes}
     row = figures[-1].data.iloc[-1]
     assert row["speedup"] == simlab.sweep_load(HEAD, row["policy"], profile, concurrency=16)["speedup"].iloc[-1] != 1
     for planned in figures[-2:]:

@@ -101,7 +101,7 @@ def write_report(
             sections, checked = sections_of(experiment, cases), check and check(scratch, answers[0])
             _write_figures(scratch, [*parts, overall], drawing, full, progress)
             write_text(scratch / "index.html", page_of(experiment, answers, sections, parts, overall, notes, checked))
-    notes = [*(note for case in cases for note in case.comparison.notes), *notes]
+    notes = [*(note for case in cases for note in case.notes), *notes]
     return Written(folder.path / "index.html", answers, notes)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simlab.core.notes import Note
+from simlab.core.notes import Note, distinct
 from simlab.hardware.passes import short_name
 from simlab.hardware.profile import Profile
 from simlab.reporting.experiment import Entry, Experiment
@@ -43,6 +43,11 @@ class Case:
     show_policy: str | None = None
     concurrency: list[int] | None = None
     rate: list[float] | None = None
+    load_notes: list[Note] = field(default_factory=list)  # These are the caveats of its figures under load.
+
+    @property
+    def notes(self) -> list[Note]:
+        return distinct([*self.comparison.notes, *self.load_notes])
 
 
 def _trace_names(traces: list[Trace]) -> list[str]:

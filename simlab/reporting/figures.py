@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import pandas as pd
 
-from simlab.core.notes import announce
 from simlab.reporting import diagnostics
 from simlab.reporting.cases import Case
 from simlab.reporting.columns import HEADING_ROWS, MOST_TOKENS, case_headings
@@ -174,8 +173,6 @@ def _parameter_figures(comparison: Comparison, full: bool) -> Iterator[Planned]:
 
 
 def _load_caveats(data: pd.DataFrame) -> str:
-    """Warn of the sweep's caveats in full, and return their gist for a caption."""
-    announce(data.attrs["notes"])
     text = "The settings are this case's best, and a draft of one token; they are not tuned for each load."
     if data["overloaded"].any():
         text += " An overloaded server's queue grows without end, so its latency depends on how long it runs."
@@ -187,6 +184,7 @@ def _load_figures(case: Case) -> Iterator[Planned]:
     for key, words in (("concurrency", "requests in flight"), ("rate", "requests a second")):
         if loads := getattr(case, key):
             data = diagnostics.under_load(case.comparison, **{key: loads})
+            case.load_notes += data.attrs["notes"]
             caveats = _load_caveats(data)
             caption = f"A simulated server, at each number of {words}. Lower and further right is better. {caveats}"
             title = f"Latency and throughput, by {words}"
