@@ -27,6 +27,8 @@ def main() -> None:
             signal.signal(stop, lambda number, _: sys.exit(128 + number))
     # Most of a short run is importing libraries, and much of that is the collector walking their objects.
     gc.set_threshold(500_000)
+    # A worker needs the interpreter briefly between its compiled loops, and would wait 5 ms for it each time.
+    sys.setswitchinterval(0.0002)
     try:
         _run()
     except OSError as error:  # of the system as a whole, such as a full disk under a library or under --help

@@ -144,6 +144,8 @@ def _score_pass(
 
     # Results are added in the order of the row groups, so that they do not depend on the workers.
     pending: deque[tuple[list[Task], Any]] = deque()
+    # Local units hold no data as they wait, so enough are queued to last while this thread does other work.
+    ahead = 32 if pool.ended else 4
     stretches = [(range(index, index + 1), independent) for index in range(row_groups) if independent]
     stretches += [(range(row_groups), [unit]) for unit in ordered]
     with progress_bar(trace.name, len(stretches), wanted.show_progress and len(stretches) > 32) as advance:
@@ -153,7 +155,7 @@ def _score_pass(
             for interpreted, unit in units:
                 arguments = (job, stretch, indices[0], unit, wanted, pool.ended)
                 pending.append((unit, pool.start(interpreted, _score_unit, *arguments)))
-                if len(pending) > 4 * pool.threads:
+                if len(pending) > ahead * pool.threads:
                     gather(*pending.popleft())
             advance(1)
         while pending:
