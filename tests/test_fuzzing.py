@@ -97,6 +97,11 @@ def test_a_stream_with_no_line_end_meets_the_limit(monkeypatch):
         list(Client(URL).events("/generate"))
 
 
+def test_an_output_of_endless_length_is_not_read_as_one(write):
+    runs = simlab.read_runs(write("t.csv", f"k,latency_ms,output tokens\n0,40,{'9' * 400}\n2,30,100\n"))
+    assert [run.output_tokens for run in runs] == [None, 100]
+
+
 def test_a_page_counts_past_ten_billion():
     [page] = scrapes_in('vllm:prompt_tokens_total{engine="0"} 1.25e+010', URL, "vllm")
     assert page.total("prompt_tokens") == 1.25e10

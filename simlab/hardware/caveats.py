@@ -51,7 +51,7 @@ def profile_caveats(profile: Profile, untimed: list[str]) -> list[Note]:
 def prefill_caveats(profile: Profile, size: int, with_prefill: bool) -> list[Note]:
     """Say where prefill is left out of a batch that it would stall."""
     if size > 1 and profile.prefill_tokens and not with_prefill:
-        text = f"'{profile.name}' leaves out the stalls for others' prefill, which bring a speedup closer to 1."
+        text = f"'{profile.name}' is timed without the stalls for prefill, which bring a speedup closer to 1."
         step = "--with-prefill counts them."
         return [Note("stalls-left-out", text, profile.name, step=step)]
     return []
@@ -67,6 +67,9 @@ def pairing_caveats(target: str | None, drafter: str | None, profile: Profile) -
     if same_model(*map(_unquantised, (target, profile.target))) and same_model(
         *map(_unquantised, (drafter, profile.drafter))
     ):
-        effect = "whose other precision may change some tokens. Record the files that you will run"
+        effect = (
+            "the same models at another precision, which may change some tokens. Record the files "
+            "that you will run"
+        )
     text = f"The recording is of {recorded}, but '{profile.name}' times {timed}, {effect}."
     return [Note("other-models", text, profile.name, "void")]

@@ -37,7 +37,7 @@ def _label(column: Column, entry: RowRun) -> str:
 
 def _measured(labels: list[str]) -> list[str | float]:
     """Return lengths that were measured as floats, so that close ones agree."""
-    return [float(label) if re.fullmatch(r"[1-9]\d*(\.\d+)?", label) else label for label in labels]
+    return [float(label) if re.fullmatch(r"[1-9]\d{0,14}(\.\d+)?", label) else label for label in labels]
 
 
 def _recurs(labels: list[str], entries: list[RowRun]) -> bool:
@@ -101,7 +101,7 @@ def with_conditions(entries: list[RowRun], columns: TableColumns, lengths: Colum
         own = {name: values[at] for name, values in stated.items() if values[at]}
         tokens = _label(outputs, entry) if outputs else ""
         run = replace(entry.run, group=str(own.pop("group", "")) or None, conditions=tuple(own.items()))
-        if outputs and run.latency_ms and re.fullmatch(r"\d+(\.\d+)?", tokens):
+        if outputs and run.latency_ms and re.fullmatch(r"\d{1,15}(\.\d+)?", tokens):
             run, outputs.role = replace(run, output_tokens=float(tokens)), outputs.role or "output_tokens"
         runs.append(run)
     return runs
