@@ -68,8 +68,7 @@ def pairing_caveats(target: str | None, drafter: str | None, profile: Profile) -
         *map(_unquantised, (drafter, profile.drafter))
     ):
         effect = (
-            "the same models at another precision, which may change some tokens. Record the files "
-            "that you will run"
+            "the same models at another precision, which may change some tokens. Record the files that you will run"
         )
     text = f"The recording is of {recorded}, but '{profile.name}' times {timed}, {effect}."
     return [Note("other-models", text, profile.name, "void")]
