@@ -19,7 +19,7 @@ _ESTIMATING = ("draft_config", "device", "bandwidth_gbs", "tflops", "bits", "dra
 _MODES = {
     "from_bench": ("draft_bench", "pick", "draft_pick", "columns", "draft_ms", "target_ms"),
     "target_config": _ESTIMATING,
-    "target": (*_MEASURING, "block_size", "sub_block_size", "llamacpp", "server_flags"),
+    "target": (*_MEASURING, "block_size", "sub_block_size", "draft_logits", "signals", "llamacpp", "server_flags"),
 }
 _SERVER_ONLY = ("method", "hardware", "api_key_env")
 _SERVER = ("drafter", "widths", "context", "long_context", "batch_sizes", "repeats", "target_ms", *_SERVER_ONLY)
@@ -100,8 +100,9 @@ def _draw_beside(profile: Any, path: str) -> bool:
 )
 @option(
     "--drafter",
+    multiple=True,
     metavar="MODEL",
-    help="The drafter to measure with --target. With a URL: a second URL, or served.",
+    help="The drafter to measure, or with a URL a second URL or served. Repeatable for Hugging Face models.",
 )
 @o.method("if the server does not show it")
 @option("--hardware", metavar="PROFILE", help="With --drafter served, a profile of the same server with no drafter.")
@@ -121,7 +122,7 @@ def _draw_beside(profile: Any, path: str) -> bool:
     type=int,
     help="How many times to time each pass. By default 7, or 5 on a running server, or 3 starts of llama-server.",
 )
-@o.group(o.loading, o.blocks)
+@o.group(o.loading, o.blocks, o.functions)
 @option(
     "--from-bench",
     multiple=True,
@@ -169,8 +170,12 @@ def profile(out: str, plot: str | None, as_json: bool, **arguments: Any) -> None
     from simlab.hardware.caveats import noise_caveats
 
     given = o.with_server_flags(o.given(arguments))
+    if len(drafters := given.pop("drafter", ())):
+        given["drafter"] = list(drafters) if drafters[1:] else drafters[0]
     is_server = is_url(given.get("target"))
     is_gguf = not is_server and o.uses_gguf(given)
+    if drafters[1:] and (is_server or is_gguf):
+        raise click.UsageError("A server times one drafter at a time. Make a profile for each, and sweep with all.")
     mode = next((mode for mode in _MODES if mode in given), None)
     if mode is None:
         raise click.UsageError(

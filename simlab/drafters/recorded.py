@@ -14,6 +14,7 @@ from simlab.policies import Setting
 from simlab.traces import Header, RowGroup
 from simlab.traces.forms import form_of
 from simlab.traces.forms.proposals import PROPOSAL
+from simlab.traces.header import USUAL_SIGNALS
 from simlab.traces.row_group import offsets_of
 
 RECORDED = "recorded"  # Specs use this name for a trace's own drafter.
@@ -34,7 +35,8 @@ class RecordedDrafter(Drafter):
 
     @cached_property
     def traits(self) -> DrafterTraits:
-        return DrafterTraits(model=self.header.drafter, depth=self.header.depth)
+        own = tuple(name for name in self.header.signals if name in str(self.header.get("own_signals", "")).split())
+        return DrafterTraits(model=self.header.drafter, depth=self.header.depth, own_signals=own)
 
     @property
     def has_table(self) -> bool:
@@ -53,9 +55,22 @@ class RecordedDrafter(Drafter):
         return self.header.signals
 
     def _how_to_get(self, signal: str) -> str:
-        if signal == "top_probs":
-            return "Record again with --keep-top N."
-        return f"Record it with `simlab record`. {suggest(signal, self.signals) if self.signals else ''}".strip()
+        if self.header.get("draft_vocabulary"):
+            return "A smaller vocabulary changes every signal. Record it for real, with --draft-logits."
+        if signal in ("top_probs", "top_ids"):
+            return "Give --keep-top N to `simlab record`, or to a live run."
+        if signal in USUAL_SIGNALS:
+            return "`simlab record` stores it for a Hugging Face drafter."
+        own = "For a signal of your own, give --signals FILE.py:NAME to `simlab record`, or to a live run."
+        return f"{suggest(signal, self.signals)} {own}" if self.signals else own
+
+    def estimates(self, setting: Setting) -> bool:
+        return bool(self.header.get("guessed_drafts"))
+
+    def caveats(self, settings: list[Setting]) -> list[str]:
+        if not (guessed := self.header.get("guessed_drafts")):
+            return []
+        return [f"With the smaller vocabulary, {guessed:,} drafts are not known and count as wrong. It may do better."]
 
     def signal_columns(self, signal: str) -> list[str]:
         return form_of(self.header).signal_columns(signal)
@@ -108,14 +123,19 @@ class RecordedDraftModel(RecordedDrafter):
             trees=header.trees,
         )
 
-    def table(self, row_group: RowGroup) -> DraftTable:
+    def table(self, row_group: RowGroup, like: np.ndarray | None = None) -> DraftTable:
+        """With `like`, each position is right or wrong, and goes on, as the position that it has there does."""
         output, draft, at, size = (row_group[name] for name in ("output", "draft", "branch_at", "branch_size"))
         tokens = np.concatenate([draft.values, row_group["branch_draft"].values])
         places = at.values + np.repeat(output.offsets[:-1], at.sizes)
         firsts, sizes = np.zeros((2, len(draft.values)), np.int64)
         firsts[places], sizes[places] = len(draft.values) + offsets_of(size.values)[:-1], size.values
         eos = [] if self._as_llamacpp else row_group.header.eos
-        entries = spine_entries(tokens, draft.values == output.values, output.offsets, firsts, sizes, eos)
+        right = draft.values == output.values
+        if like is not None:
+            right, firsts, sizes = right[like], firsts[like], sizes[like]
+            tokens[: len(like)] = np.where(right, output.values, draft.values[like])
+        entries = spine_entries(tokens, right, output.offsets, firsts, sizes, eos)
         if self._as_llamacpp:
             entries[output.offsets[:-1, None], [KNOWN, MATCHED, CLOSED]] = 0, 0, 1
         return new_table(row_group, tokens)._replace(entries=entries, bounds=True)

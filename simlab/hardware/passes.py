@@ -3,14 +3,13 @@
 Verifying is the target's cost, whatever drafted. Drafting costs what the profile holds for the drafter's method.
 """
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from simlab.core.errors import SimlabError
 from simlab.drafters.methods import Cost
-from simlab.hardware.profile import Profile, interpolate
+from simlab.hardware.profile import Profile, interpolate, same_model, short_name as short_name
 from simlab.hardware.spreads import CATCHING_UP, SPREADS
 from simlab.hardware.target_passes import FIGURE, HIGH, LOW, WIDTHS, Conditions, Step, TargetPasses, ranged
 from simlab.traces.tree_shape import TreeShape
@@ -31,6 +30,7 @@ class Charges(NamedTuple):
     plain: bool = False
     tree: TreeShape | None = None
     method: str = ""
+    reads_own_signals: bool = False
 
 
 class Passes(NamedTuple):
@@ -52,15 +52,6 @@ class Passes(NamedTuple):
     draft_prefill_token_ms: np.ndarray
     is_timed: np.ndarray  # [widths]
     untimed: list[str]  # These name the other parts whose times the profile lacks.
-
-
-def short_name(name: str | None) -> str:
-    return Path(name or "").name
-
-
-def same_model(recorded: str | None, timed: str) -> bool:
-    """Return whether two names may be those of one model. A missing name may be any model's."""
-    return not recorded or not timed or short_name(recorded).lower() == short_name(timed).lower()
 
 
 def _draft_ms_by_batch(profile: Profile) -> dict[int, float]:
@@ -150,6 +141,11 @@ class _DrafterPasses:
                 unseen = min(self.target.spread.token_steps * size, 1) * (tree.topk - 1) / _UNTIMED_FACTOR
                 rows = ranged(rows[FIGURE], 0, max(_UNTIMED_FACTOR * rows[FIGURE], unseen))
             pass_ms = pass_ms + (tree.steps - 1) / tree.steps * self.lone_ms * rows
+        if self.charges.reads_own_signals and profile.own_signal_ms is None:
+            self.untimed.append("your function of signals")  # It may cost as much as the drafter itself.
+            pass_ms = pass_ms * ranged(1, 1, 2)
+        elif self.charges.reads_own_signals:
+            pass_ms = pass_ms + profile.own_signal_ms * ranged(1, 1, size)
         return pass_ms * self.error
 
     def catchup_ms(self) -> np.ndarray:

@@ -15,9 +15,9 @@ from simlab.core.errors import SimlabError, public
 from simlab.core.limits import MAX_BATCH_SIZE, MAX_DRAFT_TOKENS, MAX_REQUEST_TOKENS, MAX_TREE_TOPK, check_range
 from simlab.core.notes import listening, notify
 from simlab.core.progress import progress_bar
-from simlab.drafters.methods import DRAFT_MODEL
+from simlab.drafters.methods import DRAFT_MODEL, METHODS
 from simlab.hardware.catalogue import device_named
-from simlab.hardware.profile import Profile, make_profile
+from simlab.hardware.profile import DrafterTimes, Profile, make_profile
 from simlab.hardware.shapes import CHECKED_FAMILIES, read_shape
 from simlab.hardware.shapes.config import read_config
 from simlab.policies import Policy
@@ -28,10 +28,12 @@ from simlab.recording.drafters.draft_model import DraftModelProposer
 from simlab.recording.live.decoder import Decoder
 from simlab.recording.live.pair import Pair
 from simlab.recording.models.devices import PassTooLarge
-from simlab.recording.models.model import Model, ModelLike, versions
+from simlab.recording.models.model import Model, ModelLike, as_model, versions
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes, filler_tokens, model_probes
+from simlab.recording.models.readout import FunctionLike, Readout
 from simlab.recording.models.sampling import Sampling
 from simlab.recording.models.session import Session
+from simlab.recording.plan import Drafters, named_drafters
 from simlab.traces.tree_shape import TreeShape
 
 WIDTHS = (2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 24, 32)
@@ -46,7 +48,7 @@ class _InstantSession(Session):
     """A session that answers at once, which leaves only the decoder's overhead to be timed."""
 
     def __init__(self, model: Model) -> None:
-        self._logits = Session(model).logits(filler_tokens(model, 2)).repeat(8, 1)
+        self.model, self._logits = model, Session(model).logits(filler_tokens(model, 2)).repeat(8, 1)
 
     def logits(self, sequence: list[int], keep: int = 1, settled: int | None = None) -> torch.Tensor:
         return self._logits[:keep]
@@ -54,12 +56,12 @@ class _InstantSession(Session):
 
 def _idle_probe(model: Model, spec: str) -> Probe:
     session, policy, greedy = _InstantSession(model), parse_policy(spec), Sampling()
-    signals = dict.fromkeys(traits(policy).signals, 0)
+    signals, readout = dict.fromkeys(traits(policy).signals, 0), Readout(model.vocab_size)
     assert isinstance(policy, Policy)
 
     def probe() -> int:
         random = np.random.default_rng(0)
-        drafter = DraftModelProposer(session, model.vocab_size, greedy, random, 0)
+        drafter = DraftModelProposer(session, readout, greedy, random)
         decoder = Decoder(session, drafter, [0], _IDLE_TOKENS, [], greedy, random, signals=signals)
         return len(list(decoder.sequential(policy)))
 
@@ -194,10 +196,11 @@ def measure_pair(
     # The decoder's overhead has three parts: plain decoding's, one for each drafted token, and one for each round.
     plain_ms, one_ms, five_ms, signals_ms = (ms[f"idle {name}", 1, 1] for name in _IDLE)
     token_ms = max(five_ms - one_ms, 0) / 4
+    added_ms = token_ms + ms.get(("draft_logits", 1, 1), 0)
 
     def timings(size: int) -> dict[str, Any]:
         curve = {key[2]: value + plain_ms for key, value in ms.items() if key[:2] == ("target", size)}
-        drafting = {"draft_ms": ms["drafter", size, 1] + token_ms} if ("drafter", size, 1) in ms else {}
+        drafting = {"draft_ms": ms["drafter", size, 1] + added_ms} if ("drafter", size, 1) in ms else {}
         return {"target_ms": curve.pop(1), "verify_ms": curve, **drafting}
 
     def slope(role: str) -> float:
@@ -218,11 +221,12 @@ def measure_pair(
         "engine": "transformers",
         "device": _device_name(pair.target),
         "target": pair.target.name,
-        "drafter": pair.drafter.name if pair.drafter else "",
+        "drafter": drafter.name if drafter else "",
         "source": f"simlab profile, {pair.target.loaded_dtype}, median of {repeats} interleaved repeats ({library})",
         **timings(1),
         "round_overhead_ms": max(one_ms - plain_ms - token_ms, 0.0),
         "signal_ms": max(signals_ms - five_ms, 0.0) / 5,
+        "own_signal_ms": ms.get(("signals", 1, 1)),
         "backlog_ms": max(ms.get(("drafter", 1, 2), 0) - ms.get(("drafter", 1, 1), 0), 0.0),
         "topk_factor": {topk: topk_factor(topk) for what, _, topk in ms if what == "tree of 1"},
         "context_tokens": float(context),
@@ -238,17 +242,49 @@ def measure_pair(
     return make_profile({"name": "measured"} | fields, "The measured profile")
 
 
+def _as_further(measured: Profile, main: Profile) -> dict[str, Any]:
+    """Return a profile's drafter as a table of another's. Its times keep their proportion to the target's."""
+    scale = main.target_ms / measured.target_ms  # This takes out any drift in the machine's speed between the two.
+    fields = measured.model_dump(include={*DrafterTimes.model_fields, "method"}, exclude_none=True)
+    fields |= {key: ms * scale for key, ms in fields.items() if key.endswith("_ms") and isinstance(ms, float)}
+    levels = {size: level for size, level in measured.batch.items() if size in main.batch and level.draft_ms}
+    return fields | {"batch_draft_ms": {size: (level.draft_ms or 0) * scale for size, level in levels.items()}}
+
+
 @public
 def measure_profile(
     target: ModelLike,
-    drafter: ModelLike | None = None,
+    drafter: Drafters = None,
     *,
     dtype: str = "auto",
     device: str = "auto",
     block_size: BlockSizes = None,
     sub_block_size: int = 8,
+    draft_logits: FunctionLike = None,
+    signals: FunctionLike = None,
     **options: Any,
 ) -> Profile:
-    """Measure this machine with a pair of models. `options` are those of `measure_pair`."""
-    pair = Pair(target, drafter, dtype=dtype, device=device, block_size=block_size, sub_block_size=sub_block_size)
-    return measure_pair(pair, **options)
+    """Time Hugging Face models on this machine, and return their profile.
+
+    Several drafters, given as for `record`, each get their own times in it. `options` are `widths`, `context`,
+    `long_context`, `batch_sizes`, `topks`, `repeats` and `progress`.
+    """
+    model, profiles = as_model(target, dtype, device), dict[str, Profile]()
+    settings: dict[str, Any] = {"block_size": block_size, "sub_block_size": sub_block_size}
+    settings |= {"draft_logits": draft_logits, "signals": signals}
+    for name, one in (named_drafters(drafter) or {"": drafter}).items():
+        pair = Pair(model, as_model(one, dtype, device, name) if name else one, dtype=dtype, device=device, **settings)
+        profiles[name] = measure_pair(pair, **options)
+        options["widths"] = ()  # The verify curve is the target's, and is timed once.
+        if pair.setup.drafter and pair.drafter is not one:
+            pair.setup.drafter.unload()
+    main = profiles.pop(next(iter(profiles)))
+    if not profiles:
+        return main
+    # A key under [drafters] that is a method's name would make the table that of every drafter of the method.
+    further = {
+        f"{name}-drafter" if name.lower() in METHODS else name: _as_further(one, main) for name, one in profiles.items()
+    }
+    noise = max(one.spread["drafter"] for one in (main, *profiles.values()))
+    fields = main.model_dump() | {"drafters": further, "spread": main.spread | {"drafter": noise}}
+    return make_profile(fields, "The measured profile")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
-from simlab.simulation.choice import Candidate, choose
+from simlab.simulation.choice import Candidate, Estimate, choose
 from simlab.simulation.student import student_t
 
 if TYPE_CHECKING:
@@ -14,12 +14,6 @@ if TYPE_CHECKING:
 RESAMPLES = 1000
 FOLDS = 5
 _MOST_UNITS = 2000  # More prompts than this are resampled in random bundles, which leaves the variance as it is.
-
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
 
 
 def interval(resampled: np.ndarray, units: int, comparisons: int = 1) -> np.ndarray:
