@@ -123,9 +123,8 @@ def jitable(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     return function
 
 
-def _cached_files(dispatcher: Any, name: str) -> list[Path]:
-    """Return the files in the dispatcher's folder of the cache that hold functions whose names begin with `name`."""
-    folder = dispatcher.stats.cache_path
+def _cached_files(folder: str | Path | None, name: str) -> list[Path]:
+    """Return the files in this folder of the cache that hold functions whose names begin with `name`."""
     return list(Path(folder).glob(f"*.{name}*_{_version()}-*.nb?")) if folder else []
 
 
@@ -167,10 +166,10 @@ def _guard(dispatcher: Any, name: str) -> None:
                 except OSError:  # The code is compiled, but it could not be saved.
                     notify("uncached", _UNCACHED, severity="info")
                 except Exception:  # A damaged file can raise nearly anything.
-                    if attempt or not _cached_files(dispatcher, name):
+                    if attempt or not _cached_files(dispatcher.stats.cache_path, name):
                         raise
                 with contextlib.suppress(OSError):
-                    for path in _cached_files(dispatcher, name):
+                    for path in _cached_files(dispatcher.stats.cache_path, name):
                         path.unlink()
             return compile_or_load(signature)
 
@@ -212,7 +211,11 @@ class Compilable:
 
     def has_cached(self, name: str) -> bool:
         """Return whether the cache holds a function from this one's folder whose name begins with `name`."""
-        return bool(_cached_files(self.dispatcher, name))
+        # numba keeps its code beside the source if it may. Looking there first spares a job that finds nothing the
+        # import of numba.
+        beside = Path(self.py_func.__code__.co_filename).with_name("__pycache__")
+        is_beside = not os.environ.get("NUMBA_CACHE_DIR") and os.access(beside, os.W_OK)
+        return bool(_cached_files(beside if is_beside else self.dispatcher.stats.cache_path, name))
 
     # numba reads this attribute of any function that compiled code calls.
     targetoptions = property(lambda self: self.dispatcher.targetoptions)
