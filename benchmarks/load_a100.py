@@ -1,4 +1,4 @@
-"""`simlab load` against published runs of vLLM at several concurrencies. docs/load.md names the source.
+"""`simlab load` against published runs of vLLM at several concurrencies. docs/accuracy.md names the source.
 
     python benchmarks/load_a100.py RUNS.csv [--save PROFILE.toml]
 

@@ -37,7 +37,7 @@ JOBS = {
     },
     "Work with trace files": {
         "info": ("traces", "Check and describe a trace, or list the bundled traces."),
-        "select": ("traces", "Copy some of a trace's requests into a new trace."),
+        "select": ("traces", "Copy some of a trace's requests or vocabulary into a new trace."),
         "merge": ("traces", "Join the parts that `record --shard` wrote into one trace."),
         "export": ("traces", "Write a trace as JSON Lines, for other programs to read."),
     },

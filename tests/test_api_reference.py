@@ -1,4 +1,4 @@
-"""docs/api.md is true to the code. After a signature changes, run this file as a script to write it into the page."""
+"""docs/python.md is true to the code. After a signature changes, run this file as a script to write it there."""
 
 import inspect
 import operator
@@ -11,7 +11,7 @@ import released
 
 import simlab
 
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+PAGE = Path(__file__).parents[1] / "docs" / "python.md"
 ENTRY = re.compile(r"^- \*\*`([\w.]+)`\*\*(`\([^`]*\)`)?((?:\n\n  .+(?:\n  .+)*)*)", re.MULTILINE)
 
 
@@ -40,11 +40,13 @@ def with_signatures(page):
     return ENTRY.sub(written, page)
 
 
-def test_every_public_name_is_described_once():
-    entries = ENTRY.findall(PAGE.read_text())
-    names = [name for name, _, _ in entries if "." not in name or name.startswith("plots.")]
-    assert sorted(names) == sorted([*dir(simlab), *(f"plots.{name}" for name in simlab.plots.__all__)])
-    assert [name for name, _, words in entries if not words.strip()] == []
+def test_every_public_name_is_shown_or_indexed_once():
+    shown, _, index = PAGE.read_text().partition("## The other names")
+    names, plots = (re.findall(r"`(\w+)`", part) for part in index.split("`simlab.plots`"))
+    assert sorted([*(name for name, _, _ in ENTRY.findall(shown)), *names]) == sorted(dir(simlab))
+    assert sorted(plots) == sorted(simlab.plots.__all__)
+    for name in [*names, *(f"plots.{name}" for name in plots)]:  # The page sends readers to `help`.
+        assert not callable(named(name)) or not (named(name).__doc__ or f"{name}(").startswith(f"{name}("), name
 
 
 def test_every_signature_is_the_codes():

@@ -9,10 +9,7 @@ from pathlib import Path
 import pytest
 from conftest import AS_A_USER, ROOT
 
-PAGES_THAT_RUN = (
-    "quick-start estimate advice logs tune engines hardware importing metrics learning python drafters load "
-    "replay policies trees reports"
-)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_SIMLAB = AS_A_USER | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
@@ -36,6 +33,12 @@ def test_the_docs_links_lead_somewhere():
             assert target.exists() and (not anchor or anchor in anchors_of(target)), (page.name, file, anchor)
 
 
+def test_the_source_and_the_notebooks_name_only_pages_that_exist():
+    paths = [*ROOT.glob("simlab/**/*.py"), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("notebooks/*.ipynb")]
+    named = {name for path in paths for name in re.findall(r"docs/([\w-]+\.md)", path.read_text())}
+    assert named - {page.name for page in PAGES} == {"gguf.md"}  # That one is ggml's.
+
+
 def check_shown(shown, printed, code):
     """Each line that the page shows was printed, in that order. Lines may be left out, and ... stands for any text."""
     rest = " ".join(printed.split())
@@ -45,15 +48,16 @@ def check_shown(shown, printed, code):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_THAT_RUN.split())])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if re.search("^```(sh|python)", page.read_text(), re.M)], ids=lambda page: page.stem
+)
 def test_the_docs_examples_print_what_they_show(page, tmp_path):
     """Every sh and python block runs, but those that install or call make. A block whose first line is a comment with a
     file's name is written to that file. A text block that follows a block at once is what that one prints."""
     pytest.importorskip("torch")
-    for folder in ("traces", "tests"):  # The quick start records the tests' tiny head.
-        (tmp_path / folder).symlink_to(ROOT / folder)
+    (tmp_path / "traces").symlink_to(ROOT / "traces")
     ran = 0
-    for language, code, shown in BLOCK.findall((ROOT / page).read_text()):
+    for language, code, shown in BLOCK.findall(page.read_text()):
         if named := re.match(r"# (\S+\.\w+)\n", code):
             (tmp_path / named[1]).write_text(code)
         elif language in ("sh", "python") and not re.search(r"^(make|pip|python3? -m venv) ", code, re.MULTILINE):

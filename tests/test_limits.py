@@ -1,4 +1,4 @@
-"""Input past a limit of docs/limits.md is refused before the work starts, and input at the limit is not."""
+"""Input past a limit of docs/formats.md is refused before the work starts, and input at the limit is not."""
 
 import json
 import pickle
@@ -22,7 +22,7 @@ TREES = DATA / "format-1" / "trees"
 
 
 def test_the_page_gives_every_limit():
-    page = (ROOT / "docs" / "limits.md").read_text()
+    page = (ROOT / "docs" / "formats.md").read_text()
     for name, value in vars(limits).items():
         if name.startswith("MAX_"):
             assert f"{value:,}" in page or f"{value / 2**20:g} Mi" in page, name

@@ -1,4 +1,20 @@
-"""Predicts every draft length of one drafter and setting from its runs at some lengths."""
+"""Predicts every draft length of one drafter and setting from its runs at some lengths.
+
+The range combines these causes of doubt, as the root of the sum of their squares:
+
+- The shape of acceptance: It covers every fade and spread that fits the runs nearly as well as the best.
+- The overhead and the bend: It covers these likewise. The dearer a drafted token seems, the more of its cost may really
+  be fixed overhead. As that cost nears a plain step, all of it may be.
+- Jumps in an engine's cost, where it changes kernels: They add 12% at twice or half the length of a run, and more
+  further off.
+- A knee in the cost, past the longest run: Each further token may cost 0.45 of a plain step, as it does on an Apple M4
+  once a pass waits on arithmetic. This lowers the low end alone, where it is more than the jumps. It is left out for
+  vLLM and SGLang, for trees, and where requests ran together.
+- Chance: It adds 1.5 over the square root of the number of rounds, and 1.5% for the timing.
+
+A rough guess has a further 20% on each side. Under `--hardware`, the range of the profile's own times takes the place
+of those for the cost.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace

@@ -1,4 +1,33 @@
-"""Fits curves with ranges to a few runs: the acceptance by draft position, and the cost of a step."""
+"""Fits curves with ranges to a few runs: the acceptance by draft position, and the cost of a step.
+
+Text has easy and hard stretches, and the model takes each stretch to end at a wrong token. Within a stretch, a draft's
+first token is right with some chance p. The logit of p is normally distributed over the stretches, with a standard
+deviation called the *spread*. Each later token is right with the chance p to the power *fade*, so a fade above 1 means
+that the drafter gets worse as it goes.
+
+The mean of the logit is fitted to the runs. The spread and the fade start from the values below, and they move given
+several runs, or a log with an acceptance rate for each position of the draft.
+
+- A draft model has a fade of 1 and a spread of 1, as it is right or wrong at a position whichever round gets there.
+- MTP and EAGLE have a fade of 2.4, as they draft from their own guess at the target's state after the first token.
+- DFlash and DSpark draft every position from the target's true states, so their fade is 1, with more doubt.
+- N-grams have a spread of 2, as a copy is right for a long way or not at all.
+- Under p-min the fade is 1, as the cut-off drops the tokens that would fade. An unnamed drafter's is 1.5.
+
+Steps with no draft, and steps that another drafter of a stack served, are taken to keep their number as the length
+changes.
+
+A round costs one plain step, a fixed overhead, and a part that grows as k to the power *bend*. A bend of 1 is a
+straight line, and below 1 each further token costs less than the last.
+
+- A draft model and n-grams have a bend of 1, and an overhead of 3% of a step.
+- A head on llama.cpp or MLX has a bend of 1.05, as kernels that were made for one token are stretched over several.
+- A head on vLLM or SGLang has a bend of 0.6. Its first token pays for a set-up and a wider kernel, which others share.
+
+Only llama.cpp's and vLLM's bends were fitted, and MLX and SGLang borrow them. With no engine named, a head is taken to
+run on vLLM if it is EAGLE's, if requests ran together, or if a drafted token cost under an eighth of a step. Otherwise
+it is taken to run on llama.cpp.
+"""
 
 import functools
 import math

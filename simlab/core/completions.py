@@ -1,4 +1,13 @@
-"""Finds the model's own output in saved completions: not a data set's answer, and not the prompt that it echoes."""
+"""Finds the model's own output in saved completions: not a data set's answer, and not the prompt that it echoes.
+
+A model may also repeat a prompt itself, so an echo is taken out only in these cases:
+
+- Nine outputs in ten have one.
+- It holds the chat template's own text, or is the whole of a prompt of 16 tokens or more as the model was given it.
+
+Other repeats count as the model's words, with a note, and the file is refused if half its outputs are such. A chat's
+last message is never taken for an echo.
+"""
 
 import bisect
 import itertools

@@ -1,4 +1,4 @@
-"""The largest inputs that simlab accepts. docs/limits.md lists them."""
+"""The largest inputs that simlab accepts. docs/formats.md lists them."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Every metric that is a ratio of totals, defined once. docs/metrics.md says what each means.
+"""Every metric that is a ratio of totals, defined once. docs/concepts.md says what each means.
 
 A formula takes totals by name, as numbers, arrays or the columns of a table.
 """

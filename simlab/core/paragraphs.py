@@ -1,4 +1,12 @@
-"""Cuts a text file into prompts: one a line, one a paragraph, or one between each two rules."""
+"""Cuts a text file into prompts: one a line, one a paragraph, or one between each two rules.
+
+- Lines of `---`: All that lies between two of them, blank lines included.
+- No blank lines, or one after every line: Each line.
+- Paragraphs whose lines plainly run on, as after a colon, within a sentence, or in code: Each paragraph. Fenced and
+  indented code stays in its paragraph.
+- Blank lines otherwise: Each line, with a note, if most lines stand alone or the blocks average over ten lines. Any
+  other file could be read both ways, and is refused.
+"""
 
 import itertools
 import re

@@ -59,6 +59,8 @@ Content = str | list[dict[str, str]] | list[int]  # A prompt is text, chat messa
 @public
 @dataclass(frozen=True)
 class Prompt:
+    """One prompt, with its `id`, its `content` and perhaps its `group`."""
+
     id: str
     content: Content
     group: str | None = None

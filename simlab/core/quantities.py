@@ -2,6 +2,16 @@
 
 A figure such as 1,464 or 1.464 has two readings, and a file does not name its locale. So the figures round it decide
 which mark is the decimal one. Where they do not, the figure is refused.
+
+- Thousands may be marked by a comma, a point, a space or an apostrophe, or written as `1.5k`. Decimals may be marked by
+  a point or a comma.
+- `1.464` and `1,464` can each be read in two ways. Another cell of the column decides, if it shows the decimal mark.
+  Failing that, the table's other measures do, or the size of the column's other figures: beside 940, both are 1464.
+  With nothing to go by, a point marks decimals, except in a file with semicolons.
+- A unit may stand in the heading, in a row under it, or in each cell, as in `1.2 s` beside `800 ms`. A token's time
+  with no unit is in milliseconds, or in seconds if every one is below 0.2.
+- In a table of runs, an error bar or a remark in brackets is passed over. A range, or a list of repeats, counts as its
+  mean if its figures lie within 25% of each other.
 """
 
 import contextlib

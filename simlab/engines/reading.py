@@ -1,4 +1,12 @@
-"""Read runs from any engine's log or table. A run holds only totals, so it feeds `advise` and profiles."""
+"""Read runs from any engine's log or table. A run holds only totals, so it feeds `advise` and profiles.
+
+Each form of log gives its time in its own way. A benchmark gives the mean time per output token (TPOT). Its
+inter-token latency (ITL) is not used, because with speculation that is a whole round's time. vLLM's server lines give
+the intervals that have the same load at both ends, or else those with no new request. Its `SpecDecoding metrics` lines
+alone give the rounds in an interval, which holds only if one request ran without a pause. SGLang's `Decode batch` lines
+give a throughput, apart from any whose steps took over three times the usual, and its responses give a latency that
+includes the prefill. llama.cpp gives each request's `eval time`. A /metrics page covers all since the server started.
+"""
 
 from dataclasses import replace
 

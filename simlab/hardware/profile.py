@@ -246,6 +246,7 @@ class Profile(DrafterTimes, Timings):
         return chosen.model_copy(update={"drafters": copiers})
 
     def save(self, path: PathLike) -> None:
+        """Write the profile as a TOML file."""
         import tomli_w
 
         def tidy(value: Any) -> Any:

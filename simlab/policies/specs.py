@@ -195,6 +195,7 @@ def parse_policy(policy: _Setting | type[_Setting]) -> _Setting: ...
 def parse_policy(policy: PolicyLike) -> Any: ...  # A spec's parameters are known only once it is read.
 @public
 def parse_policy(policy: PolicyLike) -> Setting:
+    """Return the `Setting` that a spec, a class or an instance stands for."""
     settings = parse_grid(policy)
     if len(settings) > 1:
         raise SimlabError(f"'{policy}' stands for {len(settings)} settings. Give one, or use `simlab sweep`.")

@@ -95,6 +95,8 @@ def _entries(value: Any) -> list[Any]:
 
 @public
 class Experiment(Shared):
+    """All that a report is made from. Its keywords are the keys of an experiment's TOML file."""
+
     traces: Annotated[list[Entry], BeforeValidator(_entries), Field(min_length=1)]
     title: str = "Speculative decoding results"
     seed: int = 0

@@ -105,6 +105,7 @@ class Trace:
         return row_group
 
     def row_groups(self, columns: list[str] | None = None) -> Iterator[RowGroup]:
+        """Yield each row group in turn, with all its columns or only those named. This takes little memory."""
         return (self.row_group(index, columns) for index in range(self.row_group_count))
 
     def outlines(self, *columns: str) -> Iterator[RowGroup]:
@@ -131,6 +132,7 @@ class Trace:
         return (self.form.unpack(row_group, row) for row_group in self.row_groups() for row in range(len(row_group)))
 
     def request(self, request_id: str) -> dict[str, Any]:
+        """Return the request with this id, in the open form."""
         index, row = self.find(request_id)
         return self.form.unpack(self.row_group(index), row)
 

@@ -1,4 +1,4 @@
-"""The shape of a draft tree, as SGLang and EAGLE-2 grow one. docs/trees.md has the rule."""
+"""The shape of a draft tree, as SGLang and EAGLE-2 grow one. docs/recording.md has the rule."""
 
 import re
 from collections.abc import Iterable

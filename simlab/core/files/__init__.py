@@ -1,4 +1,4 @@
-"""Every file that simlab reads or writes goes through here. docs/files.md says what users can rely on.
+"""Every file that simlab reads or writes goes through here. docs/formats.md says what users can rely on.
 
 Read with `lines`, `read_text` or `read_toml`, and call `note_input` before another library opens a user's file. Write
 a file with `atomic` or `write_text`, and a folder with `OutputFolder`. Decorate a function that both reads and writes

@@ -1,4 +1,4 @@
-"""Read a plain table with one row a round, in CSV, Excel, JSON Lines or Parquet. docs/importing.md describes it."""
+"""Read a plain table with one row a round, in CSV, Excel, JSON Lines or Parquet. docs/recording.md describes it."""
 
 import itertools
 import re

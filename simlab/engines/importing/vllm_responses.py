@@ -2,6 +2,16 @@
 
 The first token comes from the prefill and is in no step. vLLM counts the last step whole, though the output may end
 within it, and leaves out the steps that had no draft.
+
+- `per_step_drafted`, `per_step_accepted`: Each entry is one round. The prefill's token is in no round, and the last
+  round is counted whole, so `recorded` gives vLLM's own `mean_acceptance_length`.
+- `per_step_verified`: If vLLM verified fewer tokens than were drafted, that number becomes the round's `drafted`. The
+  drafter is still charged for them all.
+- `usage.completion_tokens`: vLLM does not list steps that had no draft, so tokens that no listed step explains are put
+  down to those. They become empty rounds, spread evenly, which lower the tokens a round. Their count is too low by
+  however far the last round overshot the output.
+- `prompt_token_ids`, `token_ids`: They become the prompt and the output, on which `--drafter lookup` is exact. Ask for
+  them with `"return_token_ids": true`, and do not stream.
 """
 
 import itertools

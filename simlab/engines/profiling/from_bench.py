@@ -1,4 +1,17 @@
-"""Make profiles from other programs' benchmark results."""
+"""Make profiles from other programs' benchmark results.
+
+- llama-bench, as JSON, JSON Lines, CSV or Markdown: The time for a token comes from the generation test (`tg`) nearest
+  to 128 tokens, or else from `pp1`. The verify curve comes from the short prompt tests (`pp2`, `pp3` and so on), or
+  from a long prompt at small microbatch sizes. Tests at several depths give the cost of context. With no small batches
+  the profile is flat, and simlab prints the command that would measure them.
+- llama-batched-bench: Its pass over B separate sequences stands in for a pass over B tokens of one sequence, which is
+  an approximation.
+- `vllm bench serve`, as text or JSON: Repeat `--from-bench` with a plain run at each concurrency. `--draft-bench` takes
+  runs of the drafter served alone or, better, speculative runs, from which the cost of a drafted token is fitted. What
+  a larger batch adds to that cost is counted as verification. Runs that name several methods give each its own times.
+  Where they name none, n-grams are charged the whole of that cost, as they may be what ran. A run at concurrency 1 also
+  gives the prefill.
+"""
 
 import itertools
 import math

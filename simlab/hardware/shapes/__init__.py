@@ -1,4 +1,17 @@
-"""Work out what a model's pass reads and computes, from the model's config.json."""
+"""Work out what a model's pass reads and computes, from the model's config.json.
+
+- Weights: They are counted layer by layer, without the input embeddings or a vision tower. For each family in
+  `simlab.hardware.shapes.CHECKED_FAMILIES`, tests hold the dense and the expert weights within 1.5% of the model that
+  transformers builds from its default config. Another family gets a warning that states the count, and a type of layer
+  that simlab cannot size is refused.
+- Bits of a weight: They are `--bits`, or else what the config's quantiser states. A quantiser's whole number gains 0.25
+  for its scales, while a fraction, such as EXL2's 4.65, already includes them. FP8 and int8 count as 8. The experts of
+  gpt-oss and DeepSeek-V4 have bits of their own.
+- Cached keys and values: They take 16 bits each, for `--context` tokens. A sliding, chunked or sparse layer reads no
+  more than its window. Only layers with no such bound add to `verify_context_ms`.
+- Recurrent states: They take 32 bits each, and are read and written once in a pass, whatever the context. Each further
+  token writes them once more, so that a draft can be taken back.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,3 +1,13 @@
+"""FailFast's published rule. The figures of its own code can differ, as far as its script and a third party's copy of
+its modified `modeling.py` show. That code:
+
+- stops on the confidence of every position that is still masked, even beyond the tokens that are being drafted;
+- applies the cap to that list of confidences, and not to the draft;
+- cuts neither drafts nor the output at the budget or at an EOS;
+- does not prefill a context of exactly one block, and after a cache pass over one block uses a stale cache;
+- takes verifying to cost the same at any length.
+"""
+
 from simlab.policies.base import CONTINUE, REUSE, STOP, Draft, Ladder, Policy, Rung, confidence_of
 from simlab.policies.fields import length_param, param, scratch
 

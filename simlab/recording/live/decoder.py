@@ -23,6 +23,8 @@ from simlab.simulation.sweeps.trajectory import Span, spans_of
 
 
 class Round(NamedTuple):
+    """One live round: where it began, its draft, how much of that was accepted, its passes, and what it emitted."""
+
     start: int
     draft: list[int]
     accepted: int

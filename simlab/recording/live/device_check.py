@@ -58,6 +58,8 @@ class CheckedPair:
 
 @dataclass(frozen=True)
 class DeviceCheck:
+    """The result of `check_device`. `passed` says whether all its `pairs` agreed, and `conclusion` says so in words."""
+
     device: str
     dtype: str
     versions: dict[str, str]

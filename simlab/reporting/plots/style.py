@@ -89,6 +89,7 @@ _RC: dict[Any, Any] = {
 
 
 def paper_style() -> AbstractContextManager[None]:
+    """Give the figures that are drawn within this block the report's fonts and sizes."""
     return matplotlib.rc_context(_RC | {"font.family": families()})
 
 

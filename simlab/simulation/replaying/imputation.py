@@ -4,6 +4,11 @@ An autoregressive drafter is right or wrong at an output position whatever round
 position but those where the target added a token after a fully accepted draft. A hidden Markov model of easy and hard
 stretches is fitted to the observed positions, and the rest are drawn from it, given their neighbours. Each of the DRAWS
 uses a fit to a resample of the data, so that their spread includes the error of the fit.
+
+Every drafter is treated as a draft model, with these differences. A head is right less often the further it drafts, so
+its range is only a guide: it is 3% wider on each side, and its low end accepts nothing past the log's longest draft. A
+what-if on a one-pass head cuts the logged block, and pays for one pass. With n-grams, a step that had no draft has none
+under any policy. For any drafter but a draft model, the 95% interval may be too narrow.
 """
 
 from typing import NamedTuple

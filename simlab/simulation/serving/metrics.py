@@ -1,4 +1,4 @@
-"""The figures of a server's run, and of several runs together. docs/load.md defines them."""
+"""The figures of a server's run, and of several runs together. docs/hardware.md defines them."""
 
 from typing import Any, NamedTuple
 

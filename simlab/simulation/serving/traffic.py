@@ -113,7 +113,7 @@ def _seconds(path: PathLike, name: str, cells: list[tuple[str, Any]]) -> list[fl
 @public
 @guarded()
 def read_arrivals(path: PathLike) -> np.ndarray:
-    """Return the times in a file, in order, as seconds since the first. docs/load.md describes the file."""
+    """Return the times in a file, in order, as seconds since the first. docs/hardware.md describes the file."""
     found = list(itertools.islice(_cells(path), MAX_LOAD_REQUESTS + 1))
     if len(found) > MAX_LOAD_REQUESTS:
         raise SimlabError(f"{path} holds more than {MAX_LOAD_REQUESTS:,} arrivals, the limit. Give a part of it.")

@@ -42,7 +42,12 @@ _FIRST_COLUMNS = [
 
 @dataclass
 class Comparison:
-    """The result of `compare`. `methods`, `groups` and `pairs` are cross-fitted; `sweep` is scored on all prompts."""
+    """The result of `compare`, whose `verdict` says the outcome in words.
+
+    `methods` has each policy's held-out speedup and its interval, `groups` the same for each group of requests, and
+    `pairs` their ratios. `best` names the fastest policy, and `winner` names it only if it beats the best fixed length
+    beyond noise. `sweep` has every setting, scored on all the prompts.
+    """
 
     verdict: str
     winner: str | None  # This dynamic policy or tree beats the best static length beyond noise.

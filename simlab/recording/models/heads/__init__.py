@@ -67,8 +67,8 @@ def open_head(drafter: Model, target: Model) -> Head:
             raise SimlabError(f"Cannot build a head from the config of '{checkpoint.name}'. ({cause})") from None
     if checkpoint.in_target:
         kind = checkpoint.config.get("model_type")
-        raise SimlabError(f"'{target.name}' ({kind}) has no MTP layers that simlab knows. docs/heads.md lists them.")
+        raise SimlabError(f"'{target.name}' ({kind}) has no MTP layers that simlab knows. See docs/recording.md.")
     raise SimlabError(
         f"'{checkpoint.name}' is a head of a kind that simlab does not run: "
-        f"{_other_head(checkpoint) or checkpoint.variant}. docs/heads.md lists those that it does."
+        f"{_other_head(checkpoint) or checkpoint.variant}. docs/recording.md lists those that it does."
     )

@@ -1,4 +1,20 @@
-"""DFlash, in the layouts of z-lab and of speculators."""
+"""DFlash, in the layouts of z-lab and of speculators.
+
+DFlash fills in the masks of a block in one pass. In `dflash_config.target_layer_ids`, i means H[i + 1]. In speculators'
+`aux_hidden_state_layer_ids`, it means H[i].
+
+A full-attention layer sees the whole block. A sliding layer is causal unless `is_causal` says otherwise. In
+speculators' layout that key is `sliding_window_non_causal`, and a head with sliding layers must state it. The window is
+measured from each row, as z-lab and vLLM serve it, although speculators trains with the window measured from the
+anchor.
+
+DFlash2 and DSpark share these settings:
+
+- `mask_embedding.pt`: The embedding of a mask, in place of the mask token's row. One for each position is refused.
+- `rope_is_neox_style`, or else `is_neox_style`: If false, the rotary pairs are neighbours. EAGLE-3 reads only the first
+  of these keys.
+- `use_gemma_norm`: Every norm scales by 1 + its weight.
+"""
 
 from typing import Any
 

@@ -1,4 +1,10 @@
-"""DFlash2, in the layouts of z-lab and of speculators: DFlash with convolutions, and a selector among candidates."""
+"""DFlash2, in the layouts of z-lab and of speculators: DFlash with convolutions, and a selector among candidates.
+
+DFlash2 adds short causal convolutions around each sublayer, and chooses a block's tokens from left to right. At each
+place, a selector takes the `selector_top_k` likeliest tokens and scores them again, given the token before. Only those
+can be drafted, so `confidence` is a token's share among them, as in llama.cpp. Variants with a beam, with layers that
+have no positions, or with a reduced vocabulary are refused.
+"""
 
 import math
 from collections.abc import Callable

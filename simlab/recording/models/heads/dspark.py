@@ -1,4 +1,17 @@
-"""DSpark, in the layouts of DeepSpec and of speculators: DFlash's layers, a Markov head and a confidence head."""
+"""DSpark, in the layouts of DeepSpec and of speculators: DFlash's layers, a Markov head and a confidence head.
+
+DSpark has DFlash's layers, but each row predicts the next position, so a block of width 7 drafts 7 tokens. A small
+*Markov head* then adjusts the logits at each place according to the token before it.
+
+- `markov_rank`, `markov_head_type`: The Markov head is `vanilla`, `gated` or `rnn`; vLLM and llama.cpp run only the
+  first. With a rank of 0 there is none, which is what DeepSpec calls DFlash.
+- `enable_confidence_head`: The head also estimates the chance that each token is accepted, given that those before it
+  are. Policies read this as the signal `acceptance`, while `confidence` stays the token's probability.
+- `sample_from_anchor`: If false, each mask predicts its own position, as in DFlash. speculators' layout must state this
+  key, because speculators and vLLM have opposite defaults.
+
+DSpark heads whose layers are not Qwen3's, such as those for Gemma 4 and DeepSeek-V4, are refused.
+"""
 
 from typing import Any
 

@@ -1,4 +1,21 @@
-"""EAGLE-3, in the layouts of its authors, SpecForge, DeepSpec and speculators."""
+"""EAGLE-3, in the layouts of its authors, SpecForge, DeepSpec and speculators.
+
+H[i] is the input of the target's layer i, and N its number of layers.
+
+The head reads H[2], H[N/2] and H[N - 3], unless its config names other layers. The layouts number those differently. A
+checkpoint without `embed_tokens` or `lm_head` uses the target's.
+
+- `eagle_config.eagle_aux_hidden_state_layer_ids` (SpecForge), `target_layer_ids` (DeepSpec): The layers to read, where
+  i means H[i + 1]. If the list holds N, then i means H[i], and H[N] is the last layer's output before its norm. SGLang
+  reads NVIDIA's heads for gpt-oss in that way.
+- `eagle_aux_hidden_state_layer_ids` at the top level (speculators): The layers to read, where i means H[i].
+- `draft_vocab_size`: The head scores only that many tokens, and its `d2t` table maps them to the target's. Its
+  confidences are a softmax over those tokens alone.
+- `norm_before_residual`: The residual connection takes the feature after its norm. speculators' layout must state this
+  key, because speculators and vLLM have opposite defaults.
+- `norm_before_fc`, `fc_norm`: The first norms the target's states together, and the second norms them one by one.
+- `norm_output`: The next step reads the output after its norm, as in vLLM and speculators.
+"""
 
 from typing import Any
 

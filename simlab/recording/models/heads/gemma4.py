@@ -1,4 +1,13 @@
-"""Gemma 4's assistants, which keep no cache, but attend to the target's keys and values."""
+"""Gemma 4's assistants, which keep no cache, but attend to the target's keys and values.
+
+Each of its layers attends to the keys and values of the target's last layer of the same kind, among those that keep
+their own.
+
+Every step queries from the position of the last token that the target processed, as in vLLM. transformers and llama.cpp
+query from one place later, and transformers can also see a rejected token's key, so their drafts can differ from the
+recorded ones. With `use_ordered_embeddings`, a step scores only its best clusters of tokens, and its confidence is a
+softmax over those alone. `suppress_tokens` in the assistant's generation config is not applied.
+"""
 
 import copy
 from typing import Any

@@ -1,4 +1,19 @@
-"""A target's own layer for multi-token prediction (MTP), in the layouts of Qwen and of DeepSeek-V3 and GLM."""
+"""A target's own layer for multi-token prediction (MTP), in the layouts of Qwen and of DeepSeek-V3 and GLM.
+
+The layer joins a token's embedding to the target's final state, and runs once for each drafted token, as in vLLM and
+llama.cpp.
+
+Qwen keeps the weights under `mtp.*`. DeepSeek-V3 and GLM keep them as one more layer, `model.layers.N.*`.
+Experts may be stored apart or stacked. FP8 weights with block scales are widened to the target's precision. simlab
+refuses other model types (DeepSeek-V3.2 with its sparse attention among them), more than one MTP layer, and a copy of a
+model that has left its MTP weights out.
+
+Engines fill the first row of the head's cache in different ways. simlab joins the first state to the second token, as
+transformers does. vLLM zeroes that token's embedding for DeepSeek and GLM, and llama.cpp puts an extra row before it,
+for the first token. Later drafts attend to these rows, so a few drafts differ between engines. On the tests' Qwen
+checkpoints, whose prompts have at most 11 tokens, leaving out llama.cpp's row changes 9 of 114 four-token drafts, 3 of
+them at their first token.
+"""
 
 import copy
 import importlib
