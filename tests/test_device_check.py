@@ -76,9 +76,11 @@ def test_a_drafter_with_no_model_is_checked_under_what_it_can_run(models, stacke
 def test_a_recording_with_wrong_branches_is_caught(only, monkeypatch):
     only("draft model")
     extend = draft_model._extend
-    monkeypatch.setattr(
-        draft_model, "_extend", lambda branches, logits, plan: extend(branches, logits.roll(1, -1), plan)
-    )
+
+    def shifted(branches, scores, *others):
+        extend(branches, scores._replace(logits=scores.logits.roll(1, -1)), *others)
+
+    monkeypatch.setattr(draft_model, "_extend", shifted)
     result = CliRunner().invoke(cli, ["check-device"])
     assert result.exit_code == 1 and "drafts other tokens" in result.stdout and "FAILED on cpu" in result.stdout
 

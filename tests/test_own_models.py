@@ -13,10 +13,12 @@ import simlab
 torch = pytest.importorskip("torch")
 
 import transformers  # noqa: E402
+from stand_in import StandIn  # noqa: E402
 from tiny_heads import HEADS, TARGET, stored  # noqa: E402
 from tiny_models import PROMPTS  # noqa: E402
 
 SHORT = {"max_new_tokens": 12, "depth": 4}
+QUICK_PROFILE = {"widths": [2, 5], "context": 8, "long_context": 0, "batch_sizes": [], "topks": [], "repeats": 2}
 HEAD_PROMPTS = simlab.read_prompts(HEADS / "prompts.jsonl", limit=2)
 
 
@@ -49,7 +51,8 @@ def test_models_in_memory_give_their_checkpoints_trace_and_are_left_as_they_were
     drafter.config._name_or_path = ""  # It then takes the target's tokenizer.
     trace = simlab.record(target, drafter, PROMPTS, **SHORT)
     assert list(trace.requests()) == list(simlab.record(*paths, PROMPTS, **SHORT).requests())
-    assert (trace.header.target, trace.header.drafter) == ("gpt2-0.0-0 (in memory)", "GPT2LMHeadModel (in memory)")
+    size = f"({4 * target.num_parameters() / 1000:.4g} kB in memory)"
+    assert (trace.header.target, trace.header.drafter) == (f"gpt2-0.0-0 {size}", f"GPT2LMHeadModel {size}")
     assert all(part.training for part in drafter.modules()) and all(part.requires_grad for part in drafter.parameters())
     [run] = simlab.generate(target, drafter, PROMPTS[:1], max_new_tokens=12)
     assert run.tokens == next(trace.requests())["output"]
@@ -73,6 +76,55 @@ def test_a_copy_that_skips_layers_drafts_what_it_computes(models):
             guesses = skipping(torch.tensor([ids]), use_cache=False).logits[0, :-1].argmax(-1).tolist()
             assert guesses[len(guesses) - len(branch["draft"]) :] == branch["draft"]
     both_ways(pair, trace, "static:k=4")
+
+
+def test_a_changed_copy_of_the_target_does_not_stand_in_for_its_probabilities(models):
+    outputs = simlab.record(models.path(), None, PROMPTS, temperature=1.0, max_new_tokens=12)
+    changed = loaded(models.path())
+    changed.load_state_dict(loaded(models.path(noise=0.08)).state_dict())
+    ours, theirs = (simlab.record(target, changed, completions=outputs, depth=1) for target in (None, models.path()))
+    assert list(ours.requests()) == list(theirs.requests()) and simlab.trace_info(ours)["agreement"] < 0.95
+
+
+def test_copies_in_memory_keep_their_own_costs_in_any_order(models):
+    target, whole, skipping = (loaded(models.path()) for _ in range(3))
+    del skipping.model.layers[0]
+    traces = simlab.record(target, [whole, skipping], PROMPTS[:1], **SHORT)
+    assert simlab.record(target, skipping, PROMPTS[:1], **SHORT).header.drafter == traces[1].header.drafter
+    profile = simlab.measure_profile(target, [skipping, whole], **QUICK_PROFILE)
+    [further] = profile.drafters.values()
+    assert [further.drafter, profile.drafter] == [trace.header.drafter for trace in traces]
+    assert profile.drafter != further.drafter
+    # The config of the copy that skips a layer still counts that layer.
+    assert (further.draft_shape, profile.draft_shape) == (profile.target_shape, None)
+    twins = [simlab.Model(models.path(), dtype) for dtype in ("float32", "bfloat16")]
+    with pytest.raises(simlab.SimlabError, match="differ in dtype or device.*label="):
+        simlab.measure_profile(target, twins)
+
+
+def test_validation_takes_the_drafters_own_cost_from_a_profile_of_several(models):
+    target, drafter = models.pair()
+    own = simlab.Profile(target_ms=10, draft_ms=1, drafter=drafter.name)
+    both = simlab.Profile(target_ms=10, draft_ms=5, drafter="other", drafters={"own": {"draft_ms": 1.0, "drafter": drafter.name}})  # fmt: skip
+    ours, theirs = (
+        simlab.validate(target, drafter, PROMPTS[:1], "static:k=2", profile, max_new_tokens=6, repeats=1)
+        for profile in (own, both)
+    )
+    assert ours[["predicted_speedup", "flat_speedup"]].equals(theirs[["predicted_speedup", "flat_speedup"]])
+
+
+def test_no_engine_is_told_to_load_a_drafter_that_has_no_files(models):
+    (target, drafter), options = models.pair(), {"prompts": PROMPTS[:2], "keep_top": 24, **SHORT}
+    whole = simlab.record(target, drafter, **options)
+    assert drafter.name in simlab.recommend(whole, None, "vllm", **FLAT).settings
+    for trace in (
+        simlab.record(target, loaded(drafter.name), **options),
+        simlab.record(target, drafter, draft_logits=keeping(range(22)), **options),
+        simlab.cut_vocabulary(whole, 22),
+    ):
+        unsaved, saved = (simlab.recommend(trace, None, "vllm", drafter_model=name, **FLAT) for name in (None, "mine"))
+        assert '"DRAFTER"' in unsaved.settings and "drafter-unsaved" in {note.code for note in unsaved.notes}
+        assert '"mine"' in saved.settings and "drafter-unsaved" not in {note.code for note in saved.notes}
 
 
 def test_a_training_loop_scores_each_checkpoint_with_no_timings(models, tmp_path):
@@ -101,7 +153,7 @@ def test_a_training_loop_scores_each_checkpoint_with_no_timings(models, tmp_path
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash"])
-def test_a_head_in_memory_gives_its_checkpoints_trace(name):
+def test_a_head_in_a_gpus_memory_gives_its_checkpoints_trace(name, monkeypatch):
     class Trained(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -109,10 +161,17 @@ def test_a_head_in_memory_gives_its_checkpoints_trace(name):
             self.some = torch.nn.Parameter(torch.zeros(1))
 
         def state_dict(self):
-            return self.weights
+            return {key: weights.to(self.some.device) for key, weights in self.weights.items()}
 
-    ours, theirs = (simlab.record(loaded(TARGET), head, HEAD_PROMPTS, **SHORT) for head in (Trained(), HEADS / name))
+    target, options = loaded(TARGET), {"prompts": HEAD_PROMPTS[:1], "signals": steady, "keep_top": 2, **SHORT}
+    with StandIn("cuda", [10**9]).installed(monkeypatch):
+        head = Trained()
+        head.some = torch.nn.Parameter(head.some.to("cuda"))
+        ours, theirs = (simlab.record(TARGET, one, **options) for one in (head, HEADS / name))
     assert list(ours.requests()) == list(theirs.requests()) and ours.header.method == name
+    on_cpu = simlab.record(target, Trained(), **options)
+    drafts = [[one["draft"] for one in next(trace.requests())["proposals"]] for trace in (ours, on_cpu)]
+    assert drafts[0] == drafts[1] and ours.header.get("drafter_device").startswith("cuda")
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom", "mamba"])
@@ -175,9 +234,8 @@ def test_a_function_of_signals_has_its_cost_in_the_profile(models, monkeypatch):
         return logits
 
     monkeypatch.setattr(profiler, "time", type("Clock", (), {"perf_counter": staticmethod(tick)}))
-    sizes = {"widths": [2, 5], "context": 8, "long_context": 0, "batch_sizes": [], "topks": [], "repeats": 2}
-    plain = simlab.measure_profile(*models.pair(), **sizes)
-    timed = simlab.measure_profile(*models.pair(), signals=slow, draft_logits=slower, **sizes)
+    plain = simlab.measure_profile(*models.pair(), **QUICK_PROFILE)
+    timed = simlab.measure_profile(*models.pair(), signals=slow, draft_logits=slower, **QUICK_PROFILE)
     assert plain.own_signal_ms is None and timed.own_signal_ms == pytest.approx(5)
     assert timed.draft_ms - plain.draft_ms == pytest.approx(8)
 
@@ -214,6 +272,8 @@ def test_the_hint_for_a_missing_signal_can_be_followed(models, run, write):
         ({"signals": lambda hidden: {"accepted": hidden[:, 0]}}, "cannot name a signal"),
         ({"signals": lambda hidden: {"x": hidden.repeat(1, 200)}}, "limit of 4,096"),
         ({"signals": lambda hidden: {"x": hidden[:, 0] / 0}}, "not finite"),
+        ({"signals": lambda hidden: {"x": torch.nn.Dropout(0.5)(hidden)}}, "is random"),
+        ({"signals": lambda hidden: {"x": hidden[:, 0] - hidden[:, 0].mean()}}, "depends on the other rows"),
         ({"signals": lambda hidden: 1 / 0}, "test_own_models.py, line .*ZeroDivisionError"),
         ({"draft_logits": lambda logits: logits[:, :3]}, "the shape that it gets"),
         ({"draft_logits": keeping(())}, "leave no token"),
@@ -236,6 +296,13 @@ def test_a_smaller_vocabulary_has_the_rounds_of_a_real_recording(models, seed):
     assert ours["rounds"] == theirs["rounds"] and ours["speedup_low"] <= theirs["speedup"] <= ours["speedup_high"]
     with pytest.raises(simlab.Unanswerable, match="Record it for real"):
         simlab.replay(what_if, "confidence", **FLAT)
+
+
+def test_a_vocabulary_may_be_an_array_or_a_mask(models):
+    whole, ids = simlab.record(*models.pair(), PROMPTS[:2], keep_top=24, **SHORT), torch.arange(24)
+    forms = (14, ids.numpy()[14], ids[:14], ids < 14, ids.numpy() < 14)
+    first, *others = (list(simlab.cut_vocabulary(whole, form).requests()) for form in forms)
+    assert others == [first] * 4
 
 
 def test_a_heads_smaller_vocabulary_is_right_or_says_what_it_guessed(run, write, monkeypatch):

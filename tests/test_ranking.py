@@ -74,6 +74,23 @@ def test_a_drafters_name_comes_before_its_method():
     assert [timed.for_drafter(name, method).for_method(method).draft_ms for name, method in asked] == [1, 2, 1, 3]
 
 
+def test_checkpoints_with_one_folder_name_are_told_apart():
+    def recorded(drafter, **fields):
+        trace = drafter_traces()["a"]
+        return simlab.Trace.from_requests(trace.header.fields() | {"drafter": drafter} | fields, trace.requests())
+
+    for name in ("checkpoint-500", "llama"):
+        further = {"large": {"drafter": f"./large/{name}/", "draft_ms": 6.0}}
+        both = profile("a", drafter=f"./small/{name}", drafters=further)
+        table = simlab.sweep([recorded(f"/runs/{size}/{name}") for size in ("small", "large")], "static:k=1", both)
+        assert (table["drafter_ms"] / table["draft_passes"]).tolist() == pytest.approx([2, 6])
+    for timed, differs in (("small/final", True), ("elsewhere/large/final", False), ("final", False)):
+        notes = simlab.replay(recorded("runs/large/final"), "static:k=1", profile("a", drafter=timed)).notes
+        assert any(note.code == "other-models" and "large/final" in note for note in notes) == differs
+    precisions = [recorded("org/a", drafter_dtype=dtype) for dtype in ("float32", "bfloat16")]
+    assert not simlab.sweep(precisions, GRID, profile("a"))["is_best"].any()
+
+
 @pytest.mark.parametrize("second", [{"device": "cpu"}, {"target_ms": 40.0}, {"target_ms": 11.0}])
 def test_two_machines_have_a_winner_each(traces, second):
     other = {"a": 2.0, "b": 9.0, "c": 0.5}

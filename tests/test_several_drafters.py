@@ -130,6 +130,8 @@ def test_sampled_outputs_without_their_target_or_under_other_settings_are_refuse
         simlab.record(None, drafter, completions=elsewhere, depth=1)
     with pytest.raises(simlab.SimlabError, match="sampled at --temperature 2"):
         simlab.record(target, drafter, completions=trace, temperature=0.5)
+    with pytest.raises(simlab.SimlabError, match="outputs are greedy"):
+        simlab.record(target, drafter, completions=simlab.record(target, None, PROMPTS[:1], **SHORT), temperature=0.3)
     rows = [{"prompt": one["prompt"], "output_token_ids": one["output"]} for one in trace.requests()]
     saved = write("saved.jsonl", rows)
     assert simlab.record(target, drafter, completions=saved, temperature=2.0, depth=1).header.sampled_drafts

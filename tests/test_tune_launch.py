@@ -29,8 +29,8 @@ class Machine:
         return shlex.join([sys.executable, "-S", fake.__file__, engine])
 
     def tune(self, drafter, engine="vllm", more="", **options):
-        options = {"max_new_tokens": 40, "repeats": 1, "depth": 6, "engine": engine} | options
-        return simlab.tune(None, drafter, PROMPTS, out=self.out, launch=f"{self.launch(engine)} {more}", **options)
+        options = {"prompts": PROMPTS, "max_new_tokens": 40, "repeats": 1, "depth": 6, "engine": engine} | options
+        return simlab.tune(None, drafter, out=self.out, launch=f"{self.launch(engine)} {more}", **options)
 
     @property
     def starts(self):
@@ -119,7 +119,12 @@ def test_a_drafter_that_cannot_be_recorded_is_run_at_a_few_lengths(machine, engi
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     monkeypatch.setenv("FAKE_FAULT", "old")
-    result, truth = machine.tune("small", engine, f"--model {shlex.quote(str(tmp_path))}"), true_speedups(1)
+    chats = [{"turns": [text, "Why?"]} for text in PROMPTS[:5]]  # mlx-lm takes the later turns as text too.
+    result, truth = (
+        machine.tune("small", engine, f"--model {shlex.quote(str(tmp_path))}", prompts=chats),
+        true_speedups(1),
+    )
+    assert any(name.endswith("/2") for name in result.timed_on)
     assert result.speculate and truth[draft_length(result.settings)] >= 0.95 * max(truth.values())
     assert "head-not-replayed" in {note.code for note in result.notes}
 

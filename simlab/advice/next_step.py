@@ -5,7 +5,7 @@ from typing import NamedTuple
 from simlab.engines import shell
 from simlab.engines.base import Drafting
 from simlab.engines.llamacpp.gguf import is_gguf
-from simlab.hardware.passes import short_name
+from simlab.hardware.profile import short_name
 from simlab.hardware.shapes.head import TARGET_MTP
 from simlab.hardware.target_passes import Conditions
 

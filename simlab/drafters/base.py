@@ -62,6 +62,7 @@ class DrafterTraits(NamedTuple):
     """What is known of a drafter's drafts. The defaults are those of a drafter that has no model."""
 
     model: str | None = None  # This names the model that was recorded.
+    is_label: bool = False  # No engine can load that name, as the model was in memory or was changed.
     vocab_sizes: tuple[int, int] | None = None  # These are the target's and the model's, padding included.
     depth: int | None = None  # Drafts are known up to this length.
     longest: int | None = None  # The drafter's options allow no longer draft.

@@ -36,7 +36,8 @@ class RecordedDrafter(Drafter):
     @cached_property
     def traits(self) -> DrafterTraits:
         own = tuple(name for name in self.header.signals if name in str(self.header.get("own_signals", "")).split())
-        return DrafterTraits(model=self.header.drafter, depth=self.header.depth, own_signals=own)
+        is_label = bool(self.header.get("drafter_is_label"))
+        return DrafterTraits(model=self.header.drafter, is_label=is_label, depth=self.header.depth, own_signals=own)
 
     @property
     def has_table(self) -> bool:

@@ -80,7 +80,8 @@ def drafting_of(drafter: Drafter, model: str | None = None, method: str | None =
             f"This trace is of the method '{drafter.method.name}', not of '{method}'. "
             "For n-grams, use --drafter lookup:ngram=3."
         )
-    return Drafting(rule.name, model or (drafter.traits.model if drafter.traits.has_tokens else None), drafter)
+    is_loadable = drafter.traits.has_tokens and not drafter.traits.is_label
+    return Drafting(rule.name, model or (drafter.traits.model if is_loadable else None), drafter)
 
 
 def some_caps(longest: int) -> str:
@@ -269,4 +270,8 @@ def length_ranges(best: dict[int, Setting]) -> list[list[int]]:
 
 def engine_caveats(engine: Engine, drafting: Drafting, profile: Profile | None) -> list[Note]:
     """Return the engine's caveats as notes. A plug-in's may be plain texts."""
-    return as_notes(engine.caveats(drafting, profile), "engine-differs", engine.name)
+    notes = as_notes(engine.caveats(drafting, profile), "engine-differs", engine.name)
+    if drafting.drafter and (recorded := drafting.drafter.traits).is_label and not drafting.model:
+        text = f"No engine can load '{recorded.model}'. These figures hold only for a checkpoint that drafts as it did."
+        notes.insert(0, Note("drafter-unsaved", text, engine.name, step="Save one, and give it as --drafter-model."))
+    return notes

@@ -6,8 +6,8 @@ import numpy as np
 
 from simlab.core.errors import number_of
 from simlab.core.notes import Note, listed
-from simlab.hardware.passes import Passes, same_model, short_name
-from simlab.hardware.profile import Profile
+from simlab.hardware.passes import Passes
+from simlab.hardware.profile import Profile, same_model, short_name
 
 _NOISY_SPREAD = 0.2  # This is a rule of thumb. The bundled profile from a shared machine has 0.13.
 _GGUF_ENDING = re.compile(r"([-._](i?q\d\w*|b?f16|f32))?\.gguf$", re.IGNORECASE)

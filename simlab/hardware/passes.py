@@ -9,7 +9,7 @@ import numpy as np
 
 from simlab.core.errors import SimlabError
 from simlab.drafters.methods import Cost
-from simlab.hardware.profile import Profile, interpolate, same_model, short_name as short_name
+from simlab.hardware.profile import Profile, interpolate, same_model
 from simlab.hardware.spreads import CATCHING_UP, SPREADS
 from simlab.hardware.target_passes import FIGURE, HIGH, LOW, WIDTHS, Conditions, Step, TargetPasses, ranged
 from simlab.traces.tree_shape import TreeShape

@@ -1,7 +1,9 @@
 """A hardware profile: what each part of a round was timed at on one machine, for a target and its drafters."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import astuple
+from itertools import takewhile
 from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -24,6 +26,8 @@ _SCALES_WITH = {
     "target_ms": ("target_ms", "verify_ms", "verify_token_ms", "verify_context_ms", "prefill_ms", "prefill_token_ms"),
     "draft_ms": ("draft_ms", "catchup_ms", "backlog_ms", "draft_context_ms", "draft_prefill_token_ms"),
 }
+# Trainers name every run's folders with these words and with numbers, so such a name does not say which model it is.
+_CHECKPOINT_WORDS = "checkpoint checkpoints ckpt epoch global step iter final last latest best model gguf"
 
 
 def _not_tiny(value: float) -> float:
@@ -38,13 +42,32 @@ _DraftTime = Annotated[_Extra, AfterValidator(_not_tiny)]  # This is 0 for a dra
 _Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
+def _path_parts(name: str | None) -> list[str]:
+    return [part for part in (name or "").split("/") if part.strip(".")]
+
+
+def _is_generic(part: str) -> bool:
+    return {*re.findall(r"[^-_.\d]+", part.lower())} <= {*_CHECKPOINT_WORDS.split()}
+
+
 def short_name(name: str | None) -> str:
-    return Path(name or "").name
+    """Return the end of a model's name or path that says which model it is, as in gpt2 or run1/checkpoint-500."""
+    parts, first = _path_parts(name), -1
+    while -first < len(parts) and _is_generic(parts[first]):
+        first -= 1
+    return "/".join(parts[first:])
+
+
+def likeness(name: str, other: str) -> tuple[int, bool]:
+    """Rank how alike two names or paths are: by how many of their last parts agree, and then by their equality."""
+    pairs = zip(*(reversed(_path_parts(one.lower())) for one in (name, other)))
+    return sum(takewhile(bool, (ours == theirs for ours, theirs in pairs))), name == other
 
 
 def same_model(recorded: str | None, timed: str) -> bool:
     """Return whether two names may be those of one model. A missing name may be any model's."""
-    return not recorded or not timed or short_name(recorded).lower() == short_name(timed).lower()
+    needed = min(len(_path_parts(short_name(one))) for one in (recorded, timed))
+    return likeness(recorded or "", timed)[0] >= needed
 
 
 def interpolate(points: dict[int, float], where: Any) -> np.ndarray:
@@ -240,7 +263,7 @@ class Profile(DrafterTimes, Timings):
         keys = [key for key, one in named.items() if name and same_model(name, one)]
         if not keys:
             return self
-        key = max(keys, key=lambda key: named[key] == name)
+        key = max(keys, key=lambda key: likeness(named[key], name or ""))
         chosen = self if key is None else self.with_drafter(self.drafters[key], method)
         copiers = {other: times for other, times in self.drafters.items() if not times.draft_ms and other != method}
         return chosen.model_copy(update={"drafters": copiers})

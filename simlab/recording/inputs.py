@@ -31,9 +31,13 @@ class Inputs:
     origin: dict[str, Any] = field(default_factory=dict)  # These header fields tell of the requests and the target.
     encoder: PromptEncoder | None = None  # This encodes the later turns of prompts that are still to be completed.
     draft_sampling: str | None = None  # The drafter of the trace that the outputs came from drafted like this.
+    drafter_stands_in: bool = False  # If true, `vocabulary` is a drafter.
+    is_greedy: bool = False  # If true, the outputs are known to be greedy. Otherwise only `origin` tells.
 
     def sampling(self, asked: Sampling) -> Sampling:
         """Return the sampling that gave the outputs. A trace says so itself, and then only the seed may differ."""
+        if self.is_greedy and asked.temperature:
+            raise SimlabError("The outputs are greedy. Leave out --temperature, or sample new ones from --prompts.")
         if not self.origin.get("temperature"):
             return asked
         keys = ("temperature", "top_p", "top_k", "seed")
@@ -48,7 +52,8 @@ class Inputs:
     def sampled_by(self, target: Model | None, dtype: str, device: str) -> Model:
         """Return the target, whose probabilities sampled drafts need. One that only a trace names is not downloaded."""
         if target is None and self.target and _is_at_hand(self.target):
-            return self.vocabulary if self.vocabulary.source == self.target else Model(self.target, dtype, device)
+            # A drafter that stands in may have been loaded from the target's files, and then changed.
+            return Model(self.target, dtype, device) if self.drafter_stands_in else self.vocabulary
         if target is None:
             raise SimlabError(
                 "The outputs were sampled, and sampled drafts need the target's probabilities along them. Give "
@@ -130,14 +135,9 @@ def completed(
         origin |= _target_fields(vocabulary)
     elif trace:
         origin |= {key: value for key, value in trace.header.fields().items() if key in TARGET_KEYS}
-    has_drafts = trace is not None and trace.header.kind in ("autoregressive", "head")
-    return Inputs(
-        items,
-        name,
-        vocabulary,
-        eos,
-        budget,
-        origin,
-        None,
-        trace.header.draft_sampling if trace and has_drafts else None,
-    )
+    given = Inputs(items, name, vocabulary, eos, budget, origin, drafter_stands_in=vocabulary is not target)
+    if trace and trace.header.kind in ("autoregressive", "head"):
+        given.draft_sampling = trace.header.draft_sampling
+    if trace and trace.header.get("versions") and not trace.header.get("completions"):  # simlab made these outputs.
+        given.is_greedy = not trace.header.temperature
+    return given

@@ -17,6 +17,7 @@ from simlab.core.files import PathLike, plain_name
 from simlab.core.limits import MAX_RECORDED_DRAFTERS, check_range
 from simlab.core.prompts import Prompt, Prompts
 from simlab.core.tokens import PromptEncoder
+from simlab.hardware.profile import short_name
 
 if TYPE_CHECKING:
     from simlab.recording.models.sampling import Sampling
@@ -116,7 +117,7 @@ def named_drafters(drafters: Drafters) -> dict[str, Any]:
             raise SimlabError("None is no drafter. Any trace serves the drafters that need no model.")
         if not isinstance(key, str | Path):
             key = getattr(key, "name", None) or f"{getattr(key, 'name_or_path', '') or type(key).__name__} in memory"
-        stem = Path(str(key)).name.rpartition("@")[2].removesuffix(".gguf")  # A URL's password is left out.
+        stem = short_name(str(key)).rpartition("@")[2].removesuffix(".gguf")  # A URL's password is left out.
         stem = re.sub(r"[^\w.]+", "-", stem).strip("-.")[:100] or "drafter"
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         named[next(name for name in names if name.lower() not in map(str.lower, named))] = drafter

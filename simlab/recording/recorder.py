@@ -22,7 +22,7 @@ from simlab.recording.drafters import Setup
 from simlab.recording.drafters.base import BlockSizes, DraftSettings, ModelDrafter, as_block_sizes
 from simlab.recording.journal import Journal, destination
 from simlab.recording.models.devices import PassTooLarge, free_memory
-from simlab.recording.models.model import Model, ModelLike, as_model, batched_kernels, versions
+from simlab.recording.models.model import Model, ModelLike, as_model, batched_kernels, drafter_models, versions
 from simlab.recording.models.readout import FunctionLike, as_function
 from simlab.recording.models.sampling import Overflow, Sampling
 from simlab.recording.outputs import generate_outputs, score_outputs
@@ -300,9 +300,8 @@ def record_thresholds(
         raise SimlabError("Give at least one unmask threshold.")
     target_model, named = None if target is None else as_model(target, dtype, device), named_drafters(drafter)
     drafters: dict[str, Any] = named or {"": drafter}
-    models = {
-        name: None if one is None else as_model(one, dtype, device, label=name or None)
-        for name, one in drafters.items()
+    models: dict[str, Model | None] = {**drafter_models(drafter, dtype, device)} or {
+        "": None if drafter is None else as_model(drafter, dtype, device)
     }
     reading = {"field": field, "template": template, "limit": limit}
     encoding = {"chat": chat, "chat_template_kwargs": chat_template_kwargs}

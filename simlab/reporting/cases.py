@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from simlab.core.notes import Note
-from simlab.hardware.passes import short_name
-from simlab.hardware.profile import Profile
+from simlab.hardware.profile import Profile, short_name
 from simlab.reporting.experiment import Entry, Experiment
 from simlab.reporting.summaries import MOST_SETTINGS, Summaries
 from simlab.reporting.user_code import check_results, data_files

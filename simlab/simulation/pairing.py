@@ -16,7 +16,7 @@ from simlab.core.files import several
 from simlab.core.notes import Note
 from simlab.core.records import is_parquet
 from simlab.drafters.specs import drafter_for
-from simlab.hardware.profile import Hardware, Profile, load_profiles, same_model, short_name
+from simlab.hardware.profile import Hardware, Profile, likeness, load_profiles, same_model, short_name
 from simlab.simulation.named_devices import estimated_on, on_device, with_drafter_of
 from simlab.traces import Header, Trace, TraceLike, load_trace
 from simlab.traces.native import has_header
@@ -93,6 +93,9 @@ class Side(NamedTuple):
         ours, theirs = self.trace.header, other.trace.header
         if not (self.method and other.method and same_model(ours.target, theirs.target or "")):
             return False
+        dtypes = ours.get("drafter_dtype"), theirs.get("drafter_dtype")
+        if all(dtypes) and dtypes[0] != dtypes[1] and self.outputs == other.outputs:
+            return True  # One checkpoint has another cost in another precision.
         is_named = all((ours.target, theirs.target, ours.drafter, theirs.drafter))
         return self.pair[1:] != other.pair[1:] and (is_named or self.outputs == other.outputs)
 
@@ -127,9 +130,9 @@ def _owners(profile: Profile, sides: list[Side]) -> list[Side]:
             header = side.trace.header
             of_target = same_model(header.target, profile.target)
             if name and header.drafter and same_model(header.drafter, name) and method in ("", side.method):
-                closeness[side] = header.drafter == name, of_target
+                closeness[side] = likeness(header.drafter, name), of_target
             elif not name and method == side.method and of_target and side not in owners:
-                closeness[side] = False, True
+                closeness[side] = (0, False), True
         closest = [side for side, rank in closeness.items() if rank == max(closeness.values())]
         if not any(one.rivals(other) for one, other in combinations(closest, 2)):
             owners += closest

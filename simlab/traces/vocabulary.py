@@ -5,6 +5,7 @@ it drafts after a token that has changed was never recorded, and neither are its
 """
 
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any
 
 from simlab.core.errors import SimlabError, public
@@ -69,10 +70,13 @@ class _Cut:
 
 
 def _ids(vocabulary: int | Iterable[int] | PathLike) -> set[int]:
-    if isinstance(vocabulary, int):
-        return set(range(min(vocabulary, 2**22)))
+    if isinstance(vocabulary, Integral):
+        return set(range(min(int(vocabulary), 2**22)))
     if isinstance(vocabulary, Iterable) and not isinstance(vocabulary, str):
-        return {count(int(token), "a token id", "The vocabulary") for token in vocabulary}
+        tokens = vocabulary.tolist() if hasattr(vocabulary, "tolist") else list(vocabulary)
+        if all(isinstance(token, bool) for token in tokens):
+            return {token for token, is_kept in enumerate(tokens) if is_kept}
+        return {count(int(token), "a token id", "The vocabulary") for token in tokens}
     words = read_text(vocabulary).translate(str.maketrans("[],;", "    ")).split()
     return {count(word, "a token id", str(vocabulary)) for word in words}
 
@@ -81,8 +85,8 @@ def _ids(vocabulary: int | Iterable[int] | PathLike) -> set[int]:
 def cut_vocabulary(trace: TraceLike, vocabulary: int | Iterable[int] | PathLike) -> Trace:
     """Return the trace that a greedy draft model or head would give if it drafted only from `vocabulary`.
 
-    That is token ids, a file that lists them, or a number N for the ids below N. The new trace has no signals, so it
-    answers only the policies that read none.
+    That is token ids, a mask over the ids, a file that lists them, or a number N for the ids below N. The new trace has
+    no signals, so it answers only the policies that read none.
     """
     trace, cut = load_trace(trace), _Cut(_ids(vocabulary))
     header = trace.header
@@ -102,6 +106,7 @@ def cut_vocabulary(trace: TraceLike, vocabulary: int | Iterable[int] | PathLike)
     fields = {key: value for key, value in header.fields().items() if key not in _DROPPED_KEYS}
     fields |= {
         "drafter": f"{header.drafter or 'drafter'} with {len(cut.kept)} tokens",
+        "drafter_is_label": True,
         "draft_vocabulary": len(cut.kept),
     }
     fields |= {"guessed_drafts": cut.guessed} if cut.guessed else {}

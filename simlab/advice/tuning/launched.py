@@ -36,8 +36,7 @@ from simlab.engines.remote.process import OutOfTime
 from simlab.engines.remote.server import RemoteServer, identify
 from simlab.engines.remote.streams import QuietServer, Timed, timed_together
 from simlab.engines.remote.tokenizer import RemoteTokenizer
-from simlab.hardware.passes import short_name
-from simlab.hardware.profile import make_profile
+from simlab.hardware.profile import make_profile, short_name
 from simlab.hardware.shapes.config import read_config
 from simlab.recording.from_url import UrlRecording
 from simlab.recording.journal import Journal
@@ -157,7 +156,9 @@ class LaunchedSetup(EngineSetup):
             context = usual_context(server, mean_context(recording.items))
             plan = TimingPlan(context, 0, list(widths), [self.concurrency], _PROFILE_REPEATS)
             fields: dict[str, Any] = {"profile": self._profile(server, plan, clock.end_s("drafter")), "plan": plan}
-            fields["chats"] = not server.takes_ids and bool(recording.tokenizer.chat_template)
+            as_chat = self.workload.chat is not False and not server.takes_ids and recording.tokenizer.chat_template
+            texts = () if server.takes_ids else recording.items
+            fields["prompts"] = {item.id: _as_text(item.source, bool(as_chat)) for item in texts if item.source}
         return fields | _stored(recording.trace(journal, "trace")) | {"start_s": self.start_s}
 
     def _drafter(self, journal: Journal, drafting: Drafting, plain: dict[str, Any], enough_s: float) -> dict[str, Any]:
@@ -191,10 +192,7 @@ class LaunchedSetup(EngineSetup):
         key = [[prompt.id, prompt.content] for prompt in prompts]
         plain = journaled(journal, ["plain", key], partial(self._plain, journal, prompts, clock))
         self._items, self.start_s, sources = items_of(_trace(plain)), plain["start_s"], []
-        if self.engine.name == "mlx":
-            self._prompts = {
-                prompt.id: _as_text(prompt, plain["chats"] and self.workload.chat is not False) for prompt in prompts
-            }
+        self._prompts = plain["prompts"]
         for done, drafting in enumerate(self._drafters):
             stored, kind = None, self._kind(drafting)
             share_s = (clock.end_s("profile") - time.monotonic()) / (len(self._drafters) - done)

@@ -14,8 +14,7 @@ from simlab.core.notes import Note, listening
 from simlab.core.prompts import Prompt
 from simlab.engines import shell
 from simlab.hardware.caveats import noise_caveats
-from simlab.hardware.passes import short_name
-from simlab.hardware.profile import load_profile
+from simlab.hardware.profile import load_profile, short_name
 from simlab.recording.journal import Journal
 from simlab.recording.plan import Item
 

@@ -24,8 +24,7 @@ from simlab.engines.profiling.from_server import USUAL_WIDTHS, pooled_curve
 from simlab.engines.profiling.probes import SHORT, STEPS, Probes
 from simlab.engines.remote.client import SERVED, is_url
 from simlab.engines.remote.server import RemoteServer, connect, found
-from simlab.hardware.passes import same_model
-from simlab.hardware.profile import Profile, ProfileLike, interpolate, load_profile, make_profile
+from simlab.hardware.profile import Profile, ProfileLike, interpolate, load_profile, make_profile, same_model
 
 MOST_STREAMS = 256  # No more requests than this are in flight, and a profile needs no larger batch.
 _WIDTHS, _BATCH_WIDTHS, _BATCH_SIZES = (*range(2, 10), 12, 17), (2, 3, 5, 9), (4, 16)

@@ -31,7 +31,9 @@ def as_block_sizes(block_size: BlockSizes) -> tuple[int, ...]:
 
 
 def made_up_scores(vocab_size: int, hidden_size: int, device: str) -> Scores:
-    return Scores(*(torch.linspace(-1, 1, size, device=device).repeat(2, 1) for size in (vocab_size, hidden_size)))
+    """Return Scores of two rows that differ."""
+    steps = (torch.arange(2.0 * size, device=device).view(2, size) for size in (vocab_size, hidden_size))
+    return Scores(*(values.sin() + 0.5 for values in steps))
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,9 @@ class ModelDrafter(ABC):
 
     def header_fields(self) -> dict[str, Any]:
         """Return the fields that describe this drafter in a trace's header."""
-        fields = {"kind": self.kind, "drafter": self.name, "signals": self.readout.widths}
+        fields: dict[str, Any] = {"kind": self.kind, "drafter": self.name, "signals": self.readout.widths}
+        if self.name != self.model.source:
+            fields["drafter_is_label"] = True
         return fields | {"own_signals": " ".join(self.readout.own_widths)} if self.settings.signals else fields
 
     def position_limit(self) -> int | None:

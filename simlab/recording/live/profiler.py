@@ -28,7 +28,7 @@ from simlab.recording.drafters.draft_model import DraftModelProposer
 from simlab.recording.live.decoder import Decoder
 from simlab.recording.live.pair import Pair
 from simlab.recording.models.devices import PassTooLarge
-from simlab.recording.models.model import Model, ModelLike, as_model, versions
+from simlab.recording.models.model import Model, ModelLike, as_model, drafter_models, versions
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes, filler_tokens, model_probes
 from simlab.recording.models.readout import FunctionLike, Readout
 from simlab.recording.models.sampling import Sampling
@@ -102,7 +102,7 @@ def _physical_fields(pair: Pair) -> dict[str, Any]:
     models = {"target_shape": pair.target, "draft_shape": pair.drafter if pair.method == DRAFT_MODEL.name else None}
     for key, model in models.items():
         with contextlib.suppress(SimlabError), listening(lambda note: None):  # A shape only narrows the ranges.
-            if model and (config := read_config(model.stored_config)).family in CHECKED_FAMILIES:
+            if model and model.fits_config and (config := read_config(model.stored_config)).family in CHECKED_FAMILIES:
                 bits = 32 if "float32" in str(model.loaded_dtype) else 16
                 fields[key] = read_shape(config, None if getattr(model.module, "is_quantized", False) else bits)
     return fields
@@ -272,11 +272,11 @@ def measure_profile(
     model, profiles = as_model(target, dtype, device), dict[str, Profile]()
     settings: dict[str, Any] = {"block_size": block_size, "sub_block_size": sub_block_size}
     settings |= {"draft_logits": draft_logits, "signals": signals}
-    for name, one in (named_drafters(drafter) or {"": drafter}).items():
-        pair = Pair(model, as_model(one, dtype, device, name) if name else one, dtype=dtype, device=device, **settings)
+    for name, one in (drafter_models(drafter, dtype, device) or {"": drafter}).items():
+        pair = Pair(model, one, dtype=dtype, device=device, **settings)
         profiles[name] = measure_pair(pair, **options)
         options["widths"] = ()  # The verify curve is the target's, and is timed once.
-        if pair.setup.drafter and pair.drafter is not one:
+        if pair.setup.drafter and pair.drafter is not named_drafters(drafter).get(name, drafter):  # It was loaded here.
             pair.setup.drafter.unload()
     main = profiles.pop(next(iter(profiles)))
     if not profiles:

@@ -23,6 +23,7 @@ from simlab.recording.live.decoder import Generation, first_difference
 from simlab.recording.live.pair import Pair
 from simlab.recording.live.profiler import WIDTHS, measure_pair
 from simlab.recording.models.model import ModelLike
+from simlab.simulation.named_devices import with_drafter_of
 from simlab.simulation.options import Options
 from simlab.simulation.sweeps.replay import Replay, replayed
 from simlab.traces import Trace
@@ -49,7 +50,7 @@ def _hook_ms(trace: Trace, policy: Setting, profile: Profile, options: Options) 
 
 
 def _predict(pair: Pair, trace: Trace, policy: Setting, profile: Profile) -> tuple[Replay, dict[str, float]]:
-    options = Options(**pair.decoding)
+    options, profile = Options(**pair.decoding), with_drafter_of(trace.header, profile)
     result, flat = (replayed(trace, policy, hardware, options) for hardware in (profile, profile.flattened()))
     hook_ms, summary = _hook_ms(trace, policy, profile, options), result.summary
     speedup = summary["baseline_ms"] / (summary["total_ms"] + hook_ms * summary["rounds"])

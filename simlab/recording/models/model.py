@@ -4,8 +4,9 @@ import contextlib
 import copy
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from simlab.recording.models.devices import (
     placement,
 )
 from simlab.recording.models.kernels import downloads_allowed, guarding_downloads, quantisation, without_hub_kernels
+from simlab.recording.plan import Drafters, named_drafters
 
 
 def _is_plain_float32(layer: Any) -> bool:
@@ -68,12 +70,20 @@ def _working_device(layer: Any) -> torch.device:
     return next(layer.parameters()).device if stated is None else torch.device(stated)
 
 
+def _size_of(module: torch.nn.Module) -> str:
+    """Spell the size of a module's weights, which tells a pruned or quantised copy from its original."""
+    size = sum(weights.nbytes for weights in module.parameters())
+    scale, unit = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / scale:.4g} {unit}"
+
+
 @public
 class Model:
     """A target or a drafter. Pass one in place of a name to keep its weights loaded between calls.
 
     `name` may also be a transformers model or a head in memory, which keeps its precision and its device. Traces then
-    call it `label`. Its `tokenizer` is by default the one that it was loaded with, or else that of its target.
+    call it `label`, or else by its checkpoint and its size. Its `tokenizer` is by default the one that it was loaded
+    with, or else that of its target.
     """
 
     def __init__(
@@ -90,7 +100,7 @@ class Model:
         if self.in_memory is not None:
             weights = self._take_from_memory()
             dtype, device = str(weights.dtype).removeprefix("torch."), str(weights.device)
-            self.name = label or f"{Path(self.source).name or type(name).__name__} (in memory)"
+            self.name = label or f"{Path(self.source).name or type(name).__name__} ({_size_of(name)} in memory)"
         elif isinstance(name, str | os.PathLike):
             self.source, self.name = str(name), label or str(name)
         else:
@@ -274,6 +284,11 @@ class Model:
         saved = sum(layer.weight.numel() for layer in linear) * (self.number_bytes - bits / 8) if bits else 0
         return round(module.num_parameters() * self.number_bytes - saved)
 
+    @property
+    def fits_config(self) -> bool:
+        """Whether the model has the weights that its config describes. One in memory may have lost or gained some."""
+        return self.in_memory is None or self.module.num_parameters() == self._without_weights().num_parameters()
+
     @cached_property
     def module(self) -> Any:
         if self.in_memory is not None:
@@ -386,6 +401,22 @@ def as_model(model: ModelLike, dtype: str, device: str, label: str | None = None
     if opened.in_memory is None:
         note_checkpoint(opened.source)
     return opened
+
+
+def drafter_models(drafters: Drafters, dtype: str, device: str) -> dict[str, Model]:
+    """Return several drafters as models, by their `named_drafters`. For a single one, return nothing.
+
+    Traces and profiles know a drafter by its model's name, which must not depend on its place in a list.
+    """
+    is_labelled, named = isinstance(drafters, Mapping), named_drafters(drafters)
+    models = {name: as_model(one, dtype, device, name if is_labelled else None) for name, one in named.items()}
+    for one, other in combinations(models.values(), 2):
+        if one.name == other.name and (one.dtype, one.device) != (other.dtype, other.device):
+            raise SimlabError(
+                f"Two drafters are called '{one.name}', but differ in dtype or device, so their costs could not be "
+                "told apart. Give each a name, as in simlab.Model(model, label=...)."
+            )
+    return models
 
 
 def versions() -> dict[str, str]:

@@ -52,6 +52,11 @@ class Scores(NamedTuple):
     hidden: torch.Tensor | None = None  # This is the input of the drafter's output layer, [rows, size].
 
 
+def _differ(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Say whether two results differ by more than rounding at 16 bits explains."""
+    return one.shape != other.shape or bool((one - other).norm() > 0.02 * one.norm() + 0.01)
+
+
 @contextmanager
 def _inputs_of(layer: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
     inputs: list[torch.Tensor] = []
@@ -78,7 +83,8 @@ class Readout:
             return {}
         with torch.inference_mode():
             scores = self.example()
-            values = self.own_signals(scores, scores.logits.argmax(-1))
+            first = Scores(*(part[:1] for part in scores if part is not None))
+            values, alone = (self.own_signals(some, some.logits.argmax(-1)) for some in (scores, first))
         for name in values:
             if (
                 not (isinstance(name, str) and name.isidentifier())
@@ -86,6 +92,11 @@ class Readout:
                 or name.startswith(("_", "branch_"))
             ):
                 raise SimlabError(f"{name!r} cannot name a signal: simlab uses it, or it is no plain name. Rename it.")
+            if name not in alone or _differ(values[name][0], alone[name][0]):
+                raise SimlabError(
+                    f"The signal '{name}' is random, or depends on the other rows, so a live run would not get what is "
+                    "recorded. If a module with dropout or batch normalisation gives it, call that module's .eval()."
+                )
         numbers = sum(rows[0].numel() for rows in values.values()) + len(USUAL_SIGNALS) + 2 * self.keep_top
         check_range("The count of the signals' numbers for a token", numbers, 1, MAX_SIGNAL_NUMBERS)
         return {name: rows.shape[1] if rows.ndim > 1 else 0 for name, rows in values.items()}

@@ -97,7 +97,7 @@ class Checkpoint:
     def weights(self, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
         """Return the tensors whose stored names are `wanted`. Shards that hold none of them are not fetched."""
         if self._in_memory is not None:
-            return {name: tensor for name, tensor in self._in_memory.state_dict().items() if wanted(name)}
+            return {name: tensor.cpu() for name, tensor in self._in_memory.state_dict().items() if wanted(name)}
         tensors: dict[str, torch.Tensor] = {}
         with self._model._loading("weights"):
             for path in self._files(wanted):
