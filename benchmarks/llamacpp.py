@@ -24,8 +24,8 @@ from simlab.advice.tuning.timing import Stopwatch
 from simlab.engines.llamacpp.models import Models
 from simlab.recording.journal import Journal
 from simlab.recording.plan import Item
-from simlab.recording.stages import Workload
-from simlab.simulation.sweeps.sweep import as_server_times
+from simlab.recording.workload import Workload
+from simlab.simulation.sweeps.as_timed import as_server_times
 
 GRID = [
     *(("recorded", f"llamacpp:max={k},p_min=0") for k in (1, 3, 5, 7)),

@@ -26,7 +26,7 @@ from simlab.engines.profiling.probes import Probes
 from simlab.engines.remote.server import connect
 from simlab.engines.remote.streams import timed_together
 from simlab.recording.served_drafter import served_drafter
-from simlab.simulation.sweeps.sweep import as_server_times
+from simlab.simulation.sweeps.as_timed import as_server_times
 
 
 def speedups(args) -> None:

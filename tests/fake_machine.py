@@ -15,7 +15,7 @@ from simlab.advice.tuning.llamacpp import LlamaCppSetup
 from simlab.advice.tuning.timing import Stopwatch
 from simlab.engines.llamacpp.models import Models
 from simlab.recording.plan import Item
-from simlab.recording.stages import Workload
+from simlab.recording.workload import Workload
 
 PROMPTS = [
     f"Question {number}: what of {word}?"

@@ -9,7 +9,7 @@ import simlab
 from simlab import SimlabError
 
 pytest.importorskip("torch")
-from simlab.recording import recorder
+from simlab.recording.local_stages import LocalRecording
 
 
 @pytest.fixture
@@ -58,14 +58,14 @@ def test_the_users_files_in_the_partial_folder_stay(record, run, write):
 
 def test_a_second_recording_into_one_output_is_refused(record, run, monkeypatch):
     Path("link").symlink_to("t.parquet")
-    outputs, refusals = recorder._Recording.outputs, []
+    outputs, refusals = LocalRecording.outputs, []
 
     def meanwhile(self, *arguments):
-        monkeypatch.setattr(recorder._Recording, "outputs", outputs)
+        monkeypatch.setattr(LocalRecording, "outputs", outputs)
         refusals.extend(run.error(*record, "--temperature", 1, "--out", out) for out in ("t.parquet", "link"))
         outputs(self, *arguments)
 
-    monkeypatch.setattr(recorder._Recording, "outputs", meanwhile)
+    monkeypatch.setattr(LocalRecording, "outputs", meanwhile)
     run(*record, "--out", "t.parquet")
     assert len(refusals) == 2 and all("Another recording is running" in text for text in refusals)
     assert simlab.load_trace("t.parquet").header.temperature == 0 and not Path("t.parquet.partial").exists()
@@ -73,7 +73,7 @@ def test_a_second_recording_into_one_output_is_refused(record, run, monkeypatch)
 
 def test_an_interrupted_recording_frees_its_output(record, run, models, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError) as kept:
-        patch.setattr(recorder._Recording, "trace", lambda *arguments: 1 / 0)
+        patch.setattr(LocalRecording, "trace", lambda *arguments: 1 / 0)
         simlab.record(models.path(), None, "p.txt", max_new_tokens=4, out="t.parquet")
     assert "Resuming: 2 of 2" in run(*record, "--out", "t.parquet").stderr and kept
 
@@ -83,7 +83,7 @@ def test_a_model_in_another_precision_does_not_resume_a_recording(models, tmp_pa
         simlab.record(simlab.Model(models.path(), dtype), None, ["w1"], max_new_tokens=4, out=tmp_path / "t.parquet")
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(recorder._Recording, "trace", lambda *arguments: 1 / 0)
+        patch.setattr(LocalRecording, "trace", lambda *arguments: 1 / 0)
         record("bfloat16")
     with pytest.raises(SimlabError, match="dtype = 'bfloat16', not 'float32'"):
         record("float32")

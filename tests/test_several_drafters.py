@@ -16,7 +16,7 @@ import transformers  # noqa: E402
 from tiny_heads import HEADS, TARGET  # noqa: E402
 from tiny_models import PROMPTS, WORDS  # noqa: E402
 
-from simlab.recording import recorder  # noqa: E402
+from simlab.recording import local_stages  # noqa: E402
 
 SHORT = {"max_new_tokens": 10, "depth": 3}
 CHATS = [
@@ -36,9 +36,9 @@ def drafts(trace):
 @pytest.fixture
 def generated(monkeypatch):
     """The ids of the requests that the target has generated an output for."""
-    ids, generate = [], recorder.generate_outputs
+    ids, generate = [], local_stages.generate_outputs
     monkeypatch.setattr(
-        recorder, "generate_outputs", lambda *given: ids.extend(item.id for item in given[1]) or generate(*given)
+        local_stages, "generate_outputs", lambda *given: ids.extend(item.id for item in given[1]) or generate(*given)
     )
     return ids
 

@@ -16,7 +16,7 @@ from fake_clock import clock_fixture  # noqa: F401
 import simlab
 from simlab.advice.tuning import launched, stages
 from simlab.engines.remote.launch import Launch
-from simlab.simulation.sweeps.sweep import draft_length
+from simlab.simulation.sweeps.as_timed import draft_length
 
 PROMPTS = [f"Question {number}: what of {'so and ' * (number % 3)}{number * 77}?" for number in range(10)]
 

@@ -277,7 +277,7 @@ def tune(as_json: bool, **arguments: Any) -> None:
       simlab tune --target big.gguf --drafter small.gguf --out tuned -ngl 99
       simlab tune --engine vllm --launch "vllm serve BIG" --drafter HEAD --concurrency 8 --out tuned
     """
-    from simlab.simulation.sweeps.sweep import flags_label
+    from simlab.simulation.sweeps.as_timed import flags_label
 
     result = simlab.tune(progress=True, **o.with_server_flags(arguments))
     if as_json:

@@ -7,13 +7,13 @@ from typing import Any
 
 from simlab.core.errors import SimlabError, public
 from simlab.core.files import PathLike, guarded, reserve
-from simlab.core.prompts import Prompt, Prompts, read_prompts
-from simlab.core.tokens import TemplateArguments
+from simlab.core.prompts import Prompt, Prompts
 from simlab.engines.llamacpp.build import ServerFlags
 from simlab.engines.llamacpp.models import Models, ServerTokenizer
 from simlab.recording.journal import Journal, destination
-from simlab.recording.plan import DEFAULT_NEW_TOKENS, origin_of
-from simlab.recording.stages import ServerRecording, Workload
+from simlab.recording.plan import origin_of
+from simlab.recording.stages import ServerRecording
+from simlab.recording.workload import Workload, takes_workload
 from simlab.traces import Trace, TraceLike
 
 
@@ -36,8 +36,7 @@ class GgufRecording(ServerRecording):
             self.header |= {"drafter_recurrent": models.drafter.is_recurrent}
 
     def journal(self, folder: Path) -> Journal:
-        encoding = {"chat": self.workload.chat, "chat_template_kwargs": self.workload.chat_template_kwargs}
-        return Journal(folder, self.header | self.models.identity() | encoding)
+        return Journal(folder, self.header | self.models.identity() | self.workload.encoding)
 
     def outputs(
         self,
@@ -60,18 +59,11 @@ class GgufRecording(ServerRecording):
             self.check_room(tokenizer.server)
             self.run(journal, "output", self.completing(tokenizer), 1, enough_s, least)
 
-    def saved_outputs(
-        self,
-        journal: Journal,
-        source: TraceLike,
-        reading: dict[str, Any],
-        max_new_tokens: int | None,
-        shard: str | None,
-    ) -> None:
+    def saved_outputs(self, journal: Journal, source: TraceLike, shard: str | None) -> None:
         """Take outputs that exist already. The target's server only tokenises."""
         with self.models.serve(deadline_s=self._deadline_s) as server:
             tokenizer = ServerTokenizer(server, self.models.target, self.models.flags)
-            work = self.take_completions(tokenizer, source, reading, max_new_tokens)
+            work = self.take_completions(tokenizer, source)
             self.keep_shard(shard)
             self.check_room(tokenizer.server)
             self.run(journal, "output", work)
@@ -86,6 +78,7 @@ class GgufRecording(ServerRecording):
 
 @public
 @guarded()
+@takes_workload
 def record_gguf(
     target: PathLike,
     drafter: PathLike | None = None,
@@ -95,32 +88,21 @@ def record_gguf(
     completions: TraceLike | None = None,
     llamacpp: PathLike | None = None,
     server_flags: ServerFlags = (),
-    max_new_tokens: int | None = None,
     depth: int = 32,
-    field: str | None = None,
-    template: str | None = None,
-    limit: int | None = None,
-    chat: bool | None = None,
-    chat_template_kwargs: TemplateArguments = None,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    top_k: int = 0,
-    seed: int = 0,
     shard: str | None = None,
     progress: bool = False,
+    **options: Any,
 ) -> Trace:
     """Record a target and a draft model as llama.cpp runs them. With `out`, a killed run resumes.
 
     `llamacpp` is the folder of llama-server, and `server_flags` are passed on to it, such as "-ngl 99 -c 8192".
     """
-    budget = DEFAULT_NEW_TOKENS if max_new_tokens is None else max_new_tokens
-    workload = Workload(budget, chat, chat_template_kwargs, temperature, top_p, top_k, seed)
+    workload = Workload(**options)
     if (prompts is None) == (completions is None):
         raise SimlabError("Give --prompts, or else --completions, which holds its own prompts.")
     if target is None:
         raise SimlabError("With GGUF files, give --target too: its tokenizer is needed, though it generates nothing.")
-    reading: dict[str, Any] = {"field": field, "template": template, "limit": limit}
-    parsed = [] if prompts is None else read_prompts(prompts, **reading)
+    parsed = [] if prompts is None else workload.read(prompts)
     models = Models(target, drafter, llamacpp, server_flags)
     if models.has_head:
         raise SimlabError(
@@ -136,7 +118,7 @@ def record_gguf(
             if completions is None:
                 recording.outputs(journal, parsed, shard)
             else:
-                recording.saved_outputs(journal, completions, reading, max_new_tokens, shard)
+                recording.saved_outputs(journal, completions, shard)
             recording.drafts(journal)
             trace = recording.trace(journal, path.name if out is None else str(path))
             if out is not None:

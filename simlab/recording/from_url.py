@@ -11,8 +11,8 @@ from simlab.core.errors import SimlabError, number_of, public
 from simlab.core.files import PathLike, guarded, reserve
 from simlab.core.limits import MAX_BATCH_SIZE, check_range
 from simlab.core.notes import announce, as_notes, notify
-from simlab.core.prompts import Prompt, Prompts, read_prompts
-from simlab.core.tokens import PromptEncoder, TemplateArguments
+from simlab.core.prompts import Prompt, Prompts
+from simlab.core.tokens import PromptEncoder
 from simlab.drafters.imported import Lengths
 from simlab.drafters.methods import METHODS
 from simlab.engines.llamacpp.build import ServerFlags
@@ -22,9 +22,10 @@ from simlab.engines.remote.client import SERVED, is_url
 from simlab.engines.remote.server import RemoteServer, ServerPrompt, connect, found
 from simlab.engines.remote.tokenizer import RemoteTokenizer
 from simlab.recording.journal import Journal, destination
-from simlab.recording.plan import DEFAULT_NEW_TOKENS, Item, origin_of
+from simlab.recording.plan import Item, origin_of
 from simlab.recording.served_drafter import served_drafter
-from simlab.recording.stages import ServerRecording, Work, Workload
+from simlab.recording.stages import ServerRecording, Work
+from simlab.recording.workload import Workload, takes_workload
 from simlab.traces import Trace, TraceLike
 from simlab.traces.tree_shape import Trees
 
@@ -54,14 +55,14 @@ class UrlRecording(ServerRecording):
         if has_text and self.workload.chat is None and not encoder.uses_template:
             text = f"'{self.server.name}' offers no chat template, so the prompts are sent as plain text."
             notify("no-chat-template", text, self.server.name, "info")
-        self.server.client.silent_s += self.workload.max_new_tokens  # A reply comes only when it is whole.
+        self.server.client.silent_s += self.workload.budget  # A reply comes only when it is whole.
         if self.server.takes_ids:
             return self.completing(self.tokenizer)
         return partial(self._complete_text, encoder)
 
     def _complete_text(self, encoder: PromptEncoder, item: Item) -> dict[str, Any]:
         """Complete a prompt on a server that takes no ids, and that may give none."""
-        server, budget, fields = self.server, self.workload.max_new_tokens, self.workload.request_fields(item.id)
+        server, budget, fields = self.server, self.workload.budget, self.workload.request_fields(item.id)
         prompt = item.source or Prompt(item.id, item.prompt)
         content: Any = prompt.content
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -174,6 +175,7 @@ def _say_plan(server: RemoteServer, drafter: Any, what: str, depth: int, in_flig
 
 @public
 @guarded()
+@takes_workload
 def record_server(
     target: str | None,
     drafter: Any = None,
@@ -184,18 +186,8 @@ def record_server(
     api_key_env: str | None = None,
     method: str | None = None,
     tokenizer: PathLike | None = None,
-    max_new_tokens: int | None = None,
     depth: int = 32,
     batch_size: int = 8,
-    field: str | None = None,
-    template: str | None = None,
-    limit: int | None = None,
-    chat: bool | None = None,
-    chat_template_kwargs: TemplateArguments = None,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    top_k: int = 0,
-    seed: int = 0,
     shard: str | None = None,
     dtype: str = "auto",
     device: str = "auto",
@@ -206,6 +198,7 @@ def record_server(
     llamacpp: PathLike | None = None,
     server_flags: ServerFlags = (),
     progress: bool = False,
+    **options: Any,
 ) -> Trace:
     """Record the model that runs at the URL `target`. With `out`, a stopped run resumes.
 
@@ -213,8 +206,7 @@ def record_server(
     names. At most `batch_size` requests are in flight. docs/servers.md describes the options.
     """
     check_range("--batch-size", batch_size, 1, MAX_BATCH_SIZE)
-    budget = DEFAULT_NEW_TOKENS if max_new_tokens is None else max_new_tokens
-    workload = Workload(budget, chat, chat_template_kwargs, temperature, top_p, top_k, seed)
+    workload = Workload(**options)
     is_local = not (drafter is None or drafter == SERVED or is_url(drafter) or is_gguf(drafter))
     if (prompts is None) == (completions is None) or (target is None and (completions is None or not is_url(drafter))):
         raise SimlabError("Give --target and --prompts, or else --completions, which holds its own prompts.")
@@ -235,8 +227,7 @@ def record_server(
     if drafter == "mtp" or (is_gguf(drafter) and Gguf.read(drafter).head_method):
         raise _needs_target(drafter)
     method = method and METHODS.named(method).name
-    reading: dict[str, Any] = {"field": field, "template": template, "limit": limit}
-    parsed = [] if prompts is None else read_prompts(prompts, **reading)
+    parsed = [] if prompts is None else workload.read(prompts)
     model = _local_drafter(drafter, dtype, device) if is_local else None
 
     with destination(out) as (path, folder), contextlib.ExitStack() as held:
@@ -248,14 +239,14 @@ def record_server(
         ids = RemoteTokenizer(server, tokenizer or (model.name if model and not server.takes_ids else None))
         recording = UrlRecording(ids, workload, depth, progress, batch_size)
         recording.header |= {"target": server.name, "server": server.engine} if target else {}
-        what = f"{number_of(len(parsed), 'prompt')}, for up to {number_of(budget, 'token')} each,"
+        what = f"{number_of(len(parsed), 'prompt')}, for up to {number_of(workload.budget, 'token')} each,"
         _say_plan(server, second or drafter, what if parsed else "the saved requests", depth, batch_size, progress)
         if completions is None:
             outputs = recording.take_prompts(parsed)
             recording.header |= origin_of(prompts or ())
             recording.check_room(server)
         else:
-            outputs = recording.take_completions(ids, completions, reading, max_new_tokens)
+            outputs = recording.take_completions(ids, completions)
         recording.keep_shard(shard)
 
         drafts = None
@@ -269,7 +260,7 @@ def record_server(
             drafts = recording.use_served(method)
         elif model:
             ids.check_same(model.tokenizer, model.name)
-        settings = recording.header | {"chat": chat, "local_drafter": model and model.name}
+        settings = recording.header | {"chat": workload.chat, "local_drafter": model and model.name}
         journal = held.enter_context(Journal(folder, settings))
         try:
             recording.run(journal, "output", outputs, recording.threads(server))
@@ -281,9 +272,9 @@ def record_server(
             raise
         trace = recording.trace(journal, path.name if out is None else str(path))
         if model:
-            options = {"depth": depth, "batch_size": batch_size, "keep_top": keep_top, "trees": trees}
-            options |= {"draft_logits": draft_logits, "signals": signals}
-            trace = _with_local_drafts(trace, model, folder, progress=progress, **options)
+            local = {"depth": depth, "batch_size": batch_size, "keep_top": keep_top, "trees": trees}
+            local |= {"draft_logits": draft_logits, "signals": signals}
+            trace = _with_local_drafts(trace, model, folder, progress=progress, **local)
         _report(trace, server)
         if out is not None:
             trace.save(path, keep_old=True)

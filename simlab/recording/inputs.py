@@ -9,13 +9,14 @@ from huggingface_hub import try_to_load_from_cache
 
 from simlab.core.errors import SimlabError
 from simlab.core.notes import notify
-from simlab.core.prompts import Prompts, read_prompts
+from simlab.core.prompts import Prompts
 from simlab.core.tokens import PromptEncoder
 from simlab.recording import saved
 from simlab.recording.drafters import kind_of
 from simlab.recording.models.model import Model
 from simlab.recording.models.sampling import Sampling
-from simlab.recording.plan import DEFAULT_NEW_TOKENS, Item, origin_of
+from simlab.recording.plan import Item, origin_of
+from simlab.recording.workload import Workload
 from simlab.traces import TraceLike
 
 TARGET_KEYS = ("target_vocab_size", "target_recurrent")  # A drafter that stands in for the target cannot give these.
@@ -34,8 +35,9 @@ class Inputs:
     drafter_stands_in: bool = False  # If true, `vocabulary` is a drafter.
     is_greedy: bool = False  # If true, the outputs are known to be greedy. Otherwise only `origin` tells.
 
-    def sampling(self, asked: Sampling) -> Sampling:
+    def sampling(self, workload: Workload) -> Sampling:
         """Return the sampling that gave the outputs. A trace says so itself, and then only the seed may differ."""
+        asked = Sampling(workload.temperature, workload.top_p, workload.top_k, workload.seed)
         if self.is_greedy and asked.temperature:
             raise SimlabError("The outputs are greedy. Leave out --temperature, or sample new ones from --prompts.")
         if not self.origin.get("temperature"):
@@ -74,17 +76,14 @@ def _target_fields(target: Model) -> dict[str, Any]:
     return dict(zip(TARGET_KEYS, (target.vocab_size, target.is_recurrent)))
 
 
-def to_complete(
-    target: Model, prompts: Prompts, reading: dict[str, Any], chat: dict[str, Any], max_new_tokens: int | None
-) -> Inputs:
-    """Return prompts for the target to complete. `reading` is for `read_prompts`, and `chat` for `PromptEncoder`."""
-    parsed = read_prompts(prompts, **reading)
+def _to_complete(target: Model, prompts: Prompts, workload: Workload) -> Inputs:
+    parsed = workload.read(prompts)
     if target.is_masked or target.is_fast_dllm or target.config.is_encoder_decoder:
         raise SimlabError(f"'{target.name}' is no causal language model, so it cannot be the target.")
-    encoder = PromptEncoder(target, **chat)
+    encoder = workload.encoder(target)
     items = [Item.of(prompt, encoder) for prompt in parsed]
     origin = origin_of(prompts) | encoder.header_fields() | _target_fields(target)
-    return Inputs(items, target.name, target, target.eos, max_new_tokens or DEFAULT_NEW_TOKENS, origin, encoder)
+    return Inputs(items, target.name, target, target.eos, workload.budget, origin, encoder)
 
 
 def can_replace_target(drafter: Model | None) -> bool:
@@ -112,14 +111,7 @@ def _vocabulary_owner(target: Model | None, drafter: Model | None) -> Model:
     return fallback
 
 
-def completed(
-    source: TraceLike,
-    target: Model | None,
-    drafters: list[Model],
-    reading: dict[str, Any],
-    chat: dict[str, Any],
-    max_new_tokens: int | None,
-) -> Inputs:
+def _completed(source: TraceLike, target: Model | None, drafters: list[Model], workload: Workload) -> Inputs:
     """Return requests whose outputs already exist, from a trace or from a file of completions."""
     trace = saved.as_trace(source)
     # If any drafter cannot stand in for the target, none does.
@@ -128,9 +120,7 @@ def completed(
     if trace and target is None and name and not can_replace_target(drafter):
         target = Model(name, drafter.dtype, drafter.device) if drafter else Model(name)
     vocabulary = _vocabulary_owner(target, drafter)
-    items, eos, budget, origin = saved.outputs(
-        trace or source, vocabulary, vocabulary.eos, reading, chat, max_new_tokens
-    )
+    items, eos, budget, origin = saved.outputs(trace or source, vocabulary, vocabulary.eos, workload)
     if vocabulary is target:
         origin |= _target_fields(vocabulary)
     elif trace:
@@ -141,3 +131,17 @@ def completed(
     if trace and trace.header.get("versions") and not trace.header.get("completions"):  # simlab made these outputs.
         given.is_greedy = not trace.header.temperature
     return given
+
+
+def inputs_of(
+    prompts: Prompts | None,
+    completions: TraceLike | None,
+    target: Model | None,
+    drafters: list[Model],
+    workload: Workload,
+) -> Inputs:
+    if completions is not None and prompts is None:
+        return _completed(completions, target, drafters, workload)
+    if target is not None and prompts is not None and completions is None:
+        return _to_complete(target, prompts, workload)
+    raise SimlabError("Give --target and --prompts, or else --completions, which holds its own prompts.")

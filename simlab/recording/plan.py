@@ -22,7 +22,6 @@ from simlab.hardware.profile import short_name
 if TYPE_CHECKING:
     from simlab.recording.models.sampling import Sampling
 
-DEFAULT_NEW_TOKENS = 256
 USUAL_BATCH_SIZE = 16
 
 

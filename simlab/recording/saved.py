@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 from simlab.core import bundled
 from simlab.core.completions import read_completions
 from simlab.core.errors import SimlabError
-from simlab.core.prompts import read_prompts
 from simlab.core.records import first_line, is_parquet
-from simlab.core.tokens import PromptEncoder, Tokenized, token_texts
+from simlab.core.tokens import Tokenized, token_texts
 from simlab.recording.plan import Item
+from simlab.recording.workload import Workload
 from simlab.traces import Trace, TraceLike, load_trace
 from simlab.traces.native import has_header
+
+# These keys of a trace's header describe its outputs, and so hold for any other drafter on them.
+_KEPT_KEYS = ("prompts", "temperature", "top_p", "top_k", "seed", "retokenised", "chat_template_kwargs")
 
 
 def as_trace(source: TraceLike) -> Trace | None:
@@ -48,34 +51,19 @@ class Outputs(NamedTuple):
     origin: dict[str, Any]  # These header fields tell where the outputs came from.
 
 
-def outputs(
-    source: TraceLike,
-    vocabulary: Tokenized,
-    eos: list[int],
-    reading: dict[str, Any],
-    chat: dict[str, Any],
-    max_new_tokens: int | None,
-) -> Outputs:
+def outputs(source: TraceLike, vocabulary: Tokenized, eos: list[int], workload: Workload) -> Outputs:
     """Return the requests of a `Trace` or of a file of completions. `eos` serves for the latter, which names none."""
+    max_new_tokens = workload.max_new_tokens
     if isinstance(trace := source, Trace):
-        if chat["chat_template_kwargs"]:
+        if workload.chat_template_kwargs:
             raise SimlabError("A trace's prompts are token ids already, so --chat-template-kwargs cannot change them.")
-        items, eos = _from_trace(trace, vocabulary, reading["limit"]), trace.header.eos
+        items, eos = _from_trace(trace, vocabulary, workload.limit), trace.header.eos
         max_new_tokens = max_new_tokens or trace.header.max_new_tokens
-        kept: tuple[str, ...] = (
-            "prompts",
-            "temperature",
-            "top_p",
-            "top_k",
-            "seed",
-            "retokenised",
-            "chat_template_kwargs",
-        )
-        kept += ("shard",) if len(items) == len(trace) else ()
+        kept = (*_KEPT_KEYS, "shard") if len(items) == len(trace) else _KEPT_KEYS
         origin = {"completions": trace.name} | {k: v for k, v in trace.header.fields().items() if k in kept}
     else:
-        path, encoder = Path(str(source)), PromptEncoder(vocabulary, **chat)
-        saved = read_completions(read_prompts(path, **reading), path, encoder, eos)
+        path, encoder = Path(str(source)), workload.encoder(vocabulary)
+        saved = read_completions(workload.read(path), path, encoder, eos)
         items = [Item(one.request.id, one.request.group, one.prompt, one.output) for one in saved]
         retokenised = sum(one.was_text for one in saved)
         origin = {"completions": path.name, "retokenised": retokenised} | encoder.header_fields()

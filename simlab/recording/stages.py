@@ -5,52 +5,25 @@ import math
 import queue
 import threading
 import time
-import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from simlab.core.errors import SimlabError
-from simlab.core.limits import MAX_DRAFT_TOKENS, MAX_REQUEST_TOKENS, check_range, check_sampling
+from simlab.core.limits import MAX_DRAFT_TOKENS, check_range
 from simlab.core.progress import progress_bar
 from simlab.core.prompts import Prompt
-from simlab.core.tokens import PromptEncoder, TemplateArguments
+from simlab.core.tokens import PromptEncoder
 from simlab.engines.remote.server import RemoteServer
 from simlab.engines.remote.tokenizer import RemoteTokenizer
 from simlab.recording import saved
 from simlab.recording.journal import Journal
 from simlab.recording.plan import Item, drafted_ids, shard_of, turn_by_turn
 from simlab.recording.served_model import ServedDraftModel
+from simlab.recording.workload import Workload
 from simlab.traces import Trace, TraceLike
 
 Work = Callable[[Item], dict[str, Any]]  # It returns some of a request's fields, in the open form.
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The settings under which the target completes the prompts."""
-
-    max_new_tokens: int
-    chat: bool | None = None
-    chat_template_kwargs: TemplateArguments = None
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_range("--max-new-tokens", self.max_new_tokens, 1, MAX_REQUEST_TOKENS)
-        check_sampling(self.temperature, self.top_p, self.top_k, self.seed)
-
-    @property
-    def sampling(self) -> dict[str, Any]:
-        names = ("temperature", "top_p", "top_k", "seed") if self.temperature else ()
-        return {name: getattr(self, name) for name in names}
-
-    def request_fields(self, request_id: str) -> dict[str, Any]:
-        """Return a request's sampling fields. Each request has a separate seed, so that resuming changes nothing."""
-        per_request = {"seed": (self.seed + zlib.crc32(request_id.encode())) % 2**31, "min_p": 0}
-        return self.sampling | per_request if self.temperature else {}
 
 
 def in_parallel(work: Callable[[Any], Any], items: Iterator[Any], threads: int) -> Iterator[tuple[Any, Any]]:
@@ -93,24 +66,21 @@ class ServerRecording:
         check_range("--depth", depth, 1, MAX_DRAFT_TOKENS)
         self.workload, self.depth, self._show = workload, depth, show
         self.items: list[Item] = []
-        self.header: dict[str, Any] = {"kind": "tokens", "max_new_tokens": workload.max_new_tokens} | workload.sampling
+        self.header: dict[str, Any] = {"kind": "tokens", "max_new_tokens": workload.budget} | workload.sampling
         self.eos: list[int] = []  # The tokens at which outputs stop are added to these.
         self.versions: dict[str, Any] = {}
         self.encoder: PromptEncoder | None = None
 
     def encode(self, tokenizer: RemoteTokenizer, prompts: list[Prompt]) -> PromptEncoder:
-        self.encoder = encoder = PromptEncoder(tokenizer, self.workload.chat, self.workload.chat_template_kwargs)
+        self.encoder = encoder = self.workload.encoder(tokenizer)
         self.header |= encoder.header_fields()
         self.items = [Item.of(prompt, encoder) for prompt in prompts]
         return encoder
 
-    def take_completions(
-        self, tokenizer: RemoteTokenizer, source: TraceLike, reading: dict[str, Any], max_new_tokens: int | None
-    ) -> Work:
+    def take_completions(self, tokenizer: RemoteTokenizer, source: TraceLike) -> Work:
         """Make the items from outputs that exist already, and return the work of the stage "output"."""
-        chat = {"chat": self.workload.chat, "chat_template_kwargs": self.workload.chat_template_kwargs}
         trace = saved.as_trace(source)
-        given = saved.outputs(trace or source, tokenizer, self.eos or tokenizer.eos, reading, chat, max_new_tokens)
+        given = saved.outputs(trace or source, tokenizer, self.eos or tokenizer.eos, self.workload)
         self.items, self.eos = given.items, [*given.eos]
         self.workload = replace(self.workload, max_new_tokens=given.max_new_tokens)
         self.header |= given.origin | {"max_new_tokens": given.max_new_tokens}
@@ -127,7 +97,7 @@ class ServerRecording:
         """Refuse a request that may not fit in the server's context, with a draft of this length at its end."""
         is_llamacpp = server.engine == "llamacpp"
         for item in self.items:
-            output = len(item.output) + draft_tokens if item.output else self.workload.max_new_tokens + draft_tokens
+            output = len(item.output) + draft_tokens if item.output else self.workload.budget + draft_tokens
             over = len(item.prompt) + output + 2 * is_llamacpp - (server.context_tokens or math.inf)
             if over > 0:
                 flag = "-c" if is_llamacpp else "context"
@@ -173,14 +143,14 @@ class ServerRecording:
         def complete(item: Item) -> dict[str, Any]:
             # With its cache, llama-server's arithmetic would depend on the request before.
             cached, fields = server.engine != "llamacpp", workload.request_fields(item.id)
-            reply = server.complete(item.prompt, workload.max_new_tokens, cached, **fields)
+            reply = server.complete(item.prompt, workload.budget, cached, **fields)
             return self.output_fields(tokenizer, item, reply.tokens, reply.finish == "stop")
 
         return complete
 
     def drafting(self, tokenizer: RemoteTokenizer) -> Work:
         """Return the work of the stage "drafts", for the draft model of the tokenizer's server."""
-        model = ServedDraftModel(tokenizer.server, self.depth, self.workload.max_new_tokens)
+        model = ServedDraftModel(tokenizer.server, self.depth, self.workload.budget)
 
         def draft(item: Item) -> dict[str, Any]:
             fields = model.record(item)

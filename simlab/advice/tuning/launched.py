@@ -41,8 +41,9 @@ from simlab.hardware.shapes.config import read_config
 from simlab.recording.from_url import UrlRecording
 from simlab.recording.journal import Journal
 from simlab.recording.plan import Item
-from simlab.recording.stages import Workload, in_parallel
-from simlab.simulation.sweeps.sweep import draft_length
+from simlab.recording.stages import in_parallel
+from simlab.recording.workload import Workload
+from simlab.simulation.sweeps.as_timed import draft_length
 from simlab.traces import Trace
 
 LAUNCHED_ENGINES = ("vllm", "sglang", "mlx")
@@ -116,7 +117,8 @@ class LaunchedSetup(EngineSetup):
 
     def journal(self, folder: Path) -> Journal:
         settings = {"kind": "tune", "launch": self.launch.command, "concurrency": self.concurrency}
-        return Journal(folder, settings | vars(self.workload) | {"depth": self._depth})
+        sizes = {"max_new_tokens": self.workload.budget, "depth": self._depth}
+        return Journal(folder, settings | self.workload.encoding | self.workload.sampling | sizes)
 
     @contextlib.contextmanager
     def _serve(self, settings: str) -> Iterator[RemoteServer]:
@@ -130,7 +132,8 @@ class LaunchedSetup(EngineSetup):
     def _recording(self, server: RemoteServer, depth: int) -> UrlRecording:
         files = None if server.takes_ids else Path(self.launch.value_of("--model") or "").expanduser()
         in_flight = max(self.concurrency, _IN_FLIGHT) if self.engine.batches else 1
-        recording = UrlRecording(RemoteTokenizer(server, files), self.workload, depth, self._show, in_flight)
+        workload = replace(self.workload, limit=None)  # The prompts have been read, and their turns may be more.
+        recording = UrlRecording(RemoteTokenizer(server, files), workload, depth, self._show, in_flight)
         recording.header |= {"target": short_name(str(files)) if files else server.name, "server": server.engine}
         return recording
 
@@ -169,9 +172,7 @@ class LaunchedSetup(EngineSetup):
         with self._serve(flags) as server:
             if records:
                 recording = self._recording(server, depth)
-                work = recording.take_completions(
-                    recording.tokenizer, outputs, dict.fromkeys(("field", "template", "limit")), None
-                )
+                work = recording.take_completions(recording.tokenizer, outputs)
                 drafts, threads = recording.use_served(drafting.method), recording.threads(server)
                 recording.header["drafter"] = drafting.model or drafting.method
                 with Journal(journal.folder / f"drafter-{self._drafters.index(drafting)}", recording.header) as own:
@@ -226,7 +227,7 @@ class LaunchedSetup(EngineSetup):
 
     def _timed(self, settings: str, items: Sequence[Item]) -> tuple[list[Timed], float]:
         """Return the requests' times at the user's load, and the tokens that a mean step drafted."""
-        k, budget = draft_length(settings), self.workload.max_new_tokens
+        k, budget = draft_length(settings), self.workload.budget
         with self._serve(settings) as server:
             sent: list[int] = []
 

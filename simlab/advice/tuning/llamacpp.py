@@ -29,7 +29,7 @@ from simlab.policies.specs import parse_policy
 from simlab.recording.from_gguf import GgufRecording
 from simlab.recording.journal import Journal
 from simlab.recording.plan import Item
-from simlab.recording.stages import Workload
+from simlab.recording.workload import Workload
 
 NGRAMS = ("ngram-simple", "ngram-map-k", "ngram-mod")  # llama.cpp asks them in this order.
 _WHOLE = 64  # No n-gram drafter's usual settings offer a longer draft.
@@ -136,7 +136,7 @@ class LlamaCppSetup(EngineSetup):
     def totals(self, settings: str, items: Sequence[Item]) -> list[list[float]]:
         def ask(server: GgufServer, item: Item) -> list[float]:
             fields = self.workload.request_fields(item.id)
-            reply = server.complete(item.prompt, self.workload.max_new_tokens, False, **fields)
+            reply = server.complete(item.prompt, self.workload.budget, False, **fields)
             prompt_ms = server.figure(reply.fields, "timings", "prompt_ms")
             return [*server.timing(reply), reply.tokens == item.output, prompt_ms]
 
@@ -145,7 +145,7 @@ class LlamaCppSetup(EngineSetup):
     def rounds(self, settings: str, items: Sequence[Item]) -> list[Sequence[Sequence[float]]]:
         def ask(server: GgufServer, item: Item) -> Any:
             fields = self.workload.request_fields(item.id)
-            [timed] = timed_together(server, [item.prompt], self.workload.max_new_tokens, False, **fields)
+            [timed] = timed_together(server, [item.prompt], self.workload.budget, False, **fields)
             return [(step.drafted, step.tokens - 1, step.ms) for step in timed.steps]
 
         return self._run(settings, items, ask)

@@ -21,8 +21,8 @@ from simlab.engines.run import Run
 from simlab.policies.specs import parse_policy
 from simlab.recording.plan import Item
 from simlab.simulation.choice import fastest_first
+from simlab.simulation.sweeps.as_timed import as_server_times
 from simlab.simulation.sweeps.results import fastest_rows
-from simlab.simulation.sweeps.sweep import as_server_times
 
 _STACK_MUST_GAIN = 1.01  # A stack must beat the best single drafter by this, as one of so many gains less by luck.
 _COLUMNS = ["kind", "drafter", "policy", "speedup", "tokens_per_round", "round_steps", "drafted", "accepted", "source"]
@@ -147,7 +147,7 @@ def fit_head(watch: Stopwatch, head: Unrecorded, items: Sequence[Item], enough_s
             tried.append(trial)
             if run.speculates:
                 runs.append(run)
-            if not trial[1] and run.k < min(trial[0], watch.setup.workload.max_new_tokens - 2):
+            if not trial[1] and run.k < min(trial[0], watch.setup.workload.budget - 2):
                 longest = run.k  # A block is no wider than it was trained to be.
             advice = advice_from(runs, [plain], longest)
             advance(1)

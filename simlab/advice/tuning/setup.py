@@ -13,7 +13,7 @@ from simlab.engines.base import Drafting, Engine
 from simlab.hardware.profile import Profile
 from simlab.recording.journal import Journal
 from simlab.recording.plan import Item
-from simlab.recording.stages import Workload
+from simlab.recording.workload import Workload
 from simlab.traces import Trace
 
 PLAIN = ""  # Plain decoding needs no flags.

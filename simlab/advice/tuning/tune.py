@@ -23,13 +23,12 @@ from simlab.core.errors import SimlabError, number_of, public
 from simlab.core.files import OutputFolder, PathLike, guarded, several, write_text
 from simlab.core.limits import MAX_REQUEST_TOKENS, check_range
 from simlab.core.notes import Note, announce, long_job
-from simlab.core.prompts import Prompt, Prompts, read_prompts
-from simlab.core.tokens import TemplateArguments
+from simlab.core.prompts import Prompt, Prompts
 from simlab.engines.llamacpp.build import ServerFlags
 from simlab.engines.llamacpp.models import Models
 from simlab.engines.remote.launch import Launch
 from simlab.engines.remote.process import OutOfTime
-from simlab.recording.stages import Workload
+from simlab.recording.workload import Workload, takes_workload
 from simlab.simulation.sweeps.results import write_csv
 
 _RESULT, _REPLAYED = "tune.json", "replayed.csv"
@@ -108,6 +107,7 @@ def _tuned(stages: Stages, prompts: list[Prompt], repeats: int, show: bool) -> T
 
 @public
 @guarded()
+@takes_workload
 def tune(
     target: PathLike | None = None,
     drafter: PathLike | Sequence[PathLike] | None = None,
@@ -125,16 +125,8 @@ def tune(
     max_new_tokens: int = 128,
     depth: int | None = None,
     repeats: int = 3,
-    field: str | None = None,
-    template: str | None = None,
-    limit: int | None = None,
-    chat: bool | None = None,
-    chat_template_kwargs: TemplateArguments = None,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    top_k: int = 0,
-    seed: int = 0,
     progress: bool = False,
+    **options: Any,
 ) -> Tuning:
     """Find an engine's fastest speculative flags on this machine, within `minutes`.
 
@@ -150,8 +142,8 @@ def tune(
     check_range("--repeats", repeats, 1, 1000)
     check_range("--depth", 2 if depth is None else depth, 2, 64)
     check_range("--max-new-tokens", max_new_tokens, 3, MAX_REQUEST_TOKENS)
-    workload = Workload(max_new_tokens, chat, chat_template_kwargs, temperature, top_p, top_k, seed)
-    mixed = _mixed(read_prompts(prompts or bundled.prompts(), field=field, template=template, limit=limit), seed)
+    workload = Workload(max_new_tokens, **options)
+    mixed = _mixed(workload.read(prompts or bundled.prompts()), workload.seed)
     if len(mixed) < 2:
         raise SimlabError("Give two different prompts or more: settings are chosen on some, and timed on the others.")
     drafters, deadline_s = [str(one) for one in several(drafter)] if drafter else [], began_s + 60 * minutes
@@ -169,8 +161,8 @@ def tune(
             f"--engine {engine} is tuned from --launch, which holds the model and all the server's flags."
         )
     else:
-        options: dict[str, Any] = {"method": method, "concurrency": concurrency, "depth": depth, "show": progress}
-        setup = LaunchedSetup(engine, Launch(launch, api_key_env), drafters, workload, deadline_s=deadline_s, **options)
+        given: dict[str, Any] = {"method": method, "concurrency": concurrency, "depth": depth, "show": progress}
+        setup = LaunchedSetup(engine, Launch(launch, api_key_env), drafters, workload, deadline_s=deadline_s, **given)
     text = "These figures are for simlab's own short prompts. Give --prompts for your own work."
     notes = announce([Note("bundled-prompts", text)] * (not prompts) + setup.notes)
     files = [name for source in range(setup.most_sources) for name in file_names(source)]

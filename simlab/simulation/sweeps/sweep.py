@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Container, Sequence
 from functools import partial
@@ -16,24 +15,16 @@ import numpy as np
 from simlab.core.errors import SimlabError, Unanswerable, public
 from simlab.core.files import several
 from simlab.core.limits import MAX_GRID_COSTS, check_range
-from simlab.core.metrics import measure
 from simlab.core.notes import Note, announce
 from simlab.drafters.specs import drafter_grid
 from simlab.drafters.stack import parts_of
-from simlab.hardware.profile import Hardware, Profile, same_model
+from simlab.hardware.profile import Hardware, same_model
 from simlab.policies import BUILT_IN, Setting, Static
 from simlab.policies.builtin.tree import usual_trees
 from simlab.policies.grids import usual_caps, usual_grid
 from simlab.policies.specs import Policies, parse_grid
-from simlab.simulation.counts import Steps
 from simlab.simulation.options import Options
-from simlab.simulation.pairing import (
-    Traces,
-    fingerprints,
-    named_traces,
-    side_of,
-)
-from simlab.simulation.sums import AT
+from simlab.simulation.pairing import Traces, fingerprints, named_traces, side_of
 from simlab.simulation.sweeps.job import Job, in_replay_order
 from simlab.simulation.sweeps.planning import Numbers, SweepRun, drafter_name, named_at, numbers_in, priced_at, runs_of
 from simlab.simulation.sweeps.ranking import IN_GROUP, leaders_of, with_ranks
@@ -224,50 +215,3 @@ def break_even(table: pd.DataFrame) -> pd.DataFrame:
         last_paying = max(sizes[speedups > 1], default=0)
         rows.append((trace, hardware, min(sizes[sizes > last_paying], default=float("nan")), drafter))
     return pd.DataFrame(rows, columns=["trace", "hardware", "stops_paying_at", "drafter"])
-
-
-def as_server_times(
-    trace: Trace,
-    profile: Profile,
-    drafters: Sequence[str],
-    policies: Sequence[str],
-    engine: str = "llamacpp",
-    batch_size: int = 1,
-) -> pd.DataFrame:
-    """Return a row for each drafter and policy, with speedups as a server's streams show them.
-
-    Those leave out each request's first token, which comes with the prompt. They include its waits for the prefills of
-    the other requests in its batch.
-    """
-    import pandas as pd
-
-    parts, settings, first_step = [], parse_grid(policies), Steps([0], 0, profile.context_tokens)
-    with workers() as pool:
-        for spec in drafters:
-            options = Options(drafter=spec, engine=engine, batch_size=batch_size)
-            scores = score_trace(trace, settings, [profile], options, pool)
-            rows = table_of(scores, trace.name).assign(drafter=spec)
-            first = scores.job.prices(settings[0]).step_times(first_step)
-            plain_prefill_ms, others = scores.sums[:, 0, AT["plain_prefill_ms"]], 1 - 1 / batch_size
-            plain_ms = rows["baseline_ms"] - rows["requests"] * first.verify_ms.item() + others * plain_prefill_ms
-            verify_ms, drafter_ms = first.verify_ms.item(), first.drafter_ms.item()
-            if batch_size > 1:  # The first token's round was priced in a step whose other members draft.
-                drafter_ms = rows["drafter_ms"] / rows["rounds"]
-                verify_ms = verify_ms if options.is_ragged else rows["verify_ms"] / rows["rounds"]
-            total_ms = rows["total_ms"] - rows["requests"] * (verify_ms + drafter_ms)
-            rows["prefill_ratio"] = rows["prefill_ms"] / plain_prefill_ms
-            shares = {"low_share": rows["speedup_low"] / rows["speedup"], "round_steps": measure("round_steps", rows)}
-            parts.append(rows.assign(speedup=plain_ms / (total_ms + others * rows["prefill_ms"]), **shares))
-    return pd.concat(parts, ignore_index=True)
-
-
-def draft_length(settings: str) -> int:
-    """Return the draft length in flags for vLLM, SGLang or mlx-lm, or 0 if they have none."""
-    found = re.search(r'(num_speculative_tokens":|--(speculative-)?num-draft-tokens) (\d+)', settings)
-    return int(found[3]) - bool(found[2]) if found else 0  # SGLang counts the token before the draft too.
-
-
-def flags_label(kind: str, settings: str) -> str:
-    """Return a timed setting's name: its kind, and those of the draft model's flags that are not 0."""
-    values = re.findall(r"--spec-draft-(n-max|n-min|p-min) ([\d.]+)", settings) or [("k", draft_length(settings))]
-    return ", ".join([kind, *(f"{name} {value}" for name, value in values if float(value))])
