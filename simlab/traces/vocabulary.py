@@ -5,8 +5,9 @@ it drafts after a token that has changed was never recorded, and neither are its
 """
 
 from collections.abc import Iterable
-from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from simlab.core.errors import SimlabError, public
 from simlab.core.files import PathLike, read_text
@@ -70,7 +71,7 @@ class _Cut:
 
 
 def _ids(vocabulary: int | Iterable[int] | PathLike) -> set[int]:
-    if isinstance(vocabulary, Integral):
+    if isinstance(vocabulary, int | np.integer):
         return set(range(min(int(vocabulary), 2**22)))
     if isinstance(vocabulary, Iterable) and not isinstance(vocabulary, str):
         tokens = vocabulary.tolist() if hasattr(vocabulary, "tolist") else list(vocabulary)

@@ -16,6 +16,7 @@ from simlab.core.errors import SimlabError, Unanswerable, public
 from simlab.core.files import several
 from simlab.core.limits import MAX_GRID_COSTS, check_range
 from simlab.core.notes import Note, announce
+from simlab.drafters.base import Drafter
 from simlab.drafters.specs import drafter_grid
 from simlab.drafters.stack import parts_of
 from simlab.hardware.profile import Hardware, same_model
@@ -82,6 +83,20 @@ def differing_outputs(checksums: dict[str, tuple[int, int]]) -> list[Note]:
             )
             notes.append(Note("outputs-differ", text, name, "void"))
     return notes
+
+
+def _drafter_columns(drafter: Drafter) -> dict[str, Any]:
+    """Return the columns that tell the drafters of a grid apart."""
+    options = {drafter_column(key): value for key, value in drafter.options.items()}
+    return {"drafter_family": "+".join(part.name for part in parts_of(drafter)), **options}
+
+
+def _by_profile(run: SweepRun, contests: dict[tuple[Any, ...], int]) -> dict[str, list[Any]]:
+    """Return the columns that have one value for each of a run's profiles. A new contest is added to `contests`."""
+    machines, case = [one.pricing.machine for one in run.priced], run.options
+    places = [(run.outputs, machine, case.batch_size, case.acceptance) for machine in machines]
+    costs = {key: [one.costs[key] for one in run.priced] for key in run.priced[0].costs}
+    return {**costs, "machine": machines, "contest": [contests.setdefault(one, len(contests) + 1) for one in places]}
 
 
 def _add_group_speedups(table: pd.DataFrame, runs: dict[int, SweepRun], pool: Workers) -> None:
@@ -165,17 +180,10 @@ def sweep(
                 refusals.append(scores.refused[0])
                 continue
             supposed, used = {"acceptance": case.acceptance} if len(rates) > 1 else {}, scores.job.drafter
-            more: dict[str, Any] = {}
-            if len(choices) > 1:
-                more["drafter_family"] = "+".join(part.name for part in parts_of(used))
-                more |= {drafter_column(key): value for key, value in used.options.items()}
+            more = _drafter_columns(used) if len(choices) > 1 else {}
             if scores.job.schedule.overlaps:
                 more["sequential_speedup"] = sequential_speedups(trace, scores, profiles, pool).ravel()
-            places = [(run.outputs, one.pricing.machine, case.batch_size, case.acceptance) for one in run.priced]
-            by_profile: dict[str, Any] = {key: [one.costs[key] for one in run.priced] for key in run.priced[0].costs}
-            by_profile["machine"] = [place[1] for place in places]
-            by_profile["contest"] = [contests.setdefault(place, len(contests) + 1) for place in places]
-            more |= supposed | {key: np.repeat(values, count) for key, values in by_profile.items()}
+            more |= supposed | {key: np.repeat(values, count) for key, values in _by_profile(run, contests).items()}
             more["drafter_name"] = drafter_name(run, used, runs)
             parts.append(table_of(scores, named_at(run.name, supposed)).assign(**more))
             ran[len(is_ar)] = run._replace(settings=scores.policies)
