@@ -12,11 +12,15 @@ from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
 
-def write_gguf(name: str, path: Path, kind: str = "Q8_0", unpacked: bool = False) -> Path:
-    """With `unpacked`, the rounded weights are stored as float32, in which a batch changes no near-tie."""
+def write_gguf(name: str, path: Path, kind: str = "Q8_0", unpacked: bool = False, layers: int | None = None) -> Path:
+    """With `unpacked`, the rounded weights are stored as float32, in which a batch changes no near-tie.
+
+    With `layers`, only so many of the first are kept, which gives a quick model that writes nonsense.
+    """
     files = ("config.json", "tokenizer.json", "tokenizer_config.json")
     config, tokenizer, chat = (json.loads(Path(hf_hub_download(name, file)).read_bytes()) for file in files)
-    heads, kv_heads, layers = config["num_attention_heads"], config["num_key_value_heads"], config["num_hidden_layers"]
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    layers = layers or config["num_hidden_layers"]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(layers)
     writer.add_context_length(config["max_position_embeddings"])
@@ -44,6 +48,8 @@ def write_gguf(name: str, path: Path, kind: str = "Q8_0", unpacked: bool = False
     names, packing = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), gguf.GGMLQuantizationType[kind]
     with safe_open(hf_hub_download(name, "model.safetensors"), "pt") as file:
         for key in file.keys():  # noqa: SIM118
+            if key.startswith("model.layers.") and int(key.split(".")[2]) >= layers:
+                continue
             values = file.get_tensor(key).float().numpy()
             if count := {"q_proj": heads, "k_proj": kv_heads}.get(key.split(".")[-2]):  # llama.cpp rotates neighbours
                 values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)

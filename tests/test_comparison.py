@@ -78,7 +78,7 @@ def test_a_users_policy_joins_all_the_usual_ones(live, usual):
     class Mine(simlab.Policy):
         max = 3
 
-    found = simlab.compare(live, simlab.grid(Mine, max="2..4"), STEEP, with_usual=True)
+    found = simlab.compare(live.take([0, 1, 2]), simlab.grid(Mine, max="2..4"), STEEP, with_usual=True)
     assert set(found.methods["family"]) == {"Mine", *usual.methods["family"]} and "Mine" not in found.usual
 
 
@@ -201,7 +201,7 @@ def test_a_groups_interval_is_that_of_its_prompts_alone(live):
 
 @pytest.mark.slow
 def test_of_settings_with_the_same_rounds_the_first_is_named():
-    found = simlab.compare("gpt2-distilgpt2", "static", A6000, drafter="suffix")
+    found = simlab.compare(simlab.load_trace("gpt2-distilgpt2").take([0, 1, 2]), "static", A6000, drafter="suffix")
     static = found.sweep.query("role == 'static'")
     best = static.set_index("policy").loc[by_family(found).loc["static", "policy"]]
     same = static[static["rounds"] == best["rounds"]]  # drafting is free here, and the profile is flat

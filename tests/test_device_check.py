@@ -14,6 +14,8 @@ from simlab.recording.live import decoder, device_check  # noqa: E402
 from simlab.recording.live.miniatures import MINIATURES  # noqa: E402
 from simlab.recording.models.heads import FAMILIES, open_head  # noqa: E402
 
+MAC_HEADS = ["EAGLE-3, sampled", "DSpark"]
+
 
 @pytest.fixture
 def only(monkeypatch):
@@ -25,9 +27,9 @@ def test_every_family_of_head_has_a_miniature(tmp_path):
     assert {type(open_head(simlab.Model(drafter), simlab.Model(target))) for target, drafter in pairs} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", MINIATURES)
+@pytest.mark.parametrize("name", [name for name, one in MINIATURES.items() if one.head_names is None] + MAC_HEADS)
 def test_each_miniature_passes_on_a_mac(name, only, monkeypatch):
-    """A Mac has all of a GPU's rules, and no float64."""
+    """A Mac has all of a GPU's rules, and no float64. test_devices.py takes the other heads over GPUs."""
     only(name)
     with StandIn("mps", [10**9]).installed(monkeypatch) as mac:
         result = simlab.check_device(dtype="float32", max_new_tokens=12)
@@ -40,7 +42,7 @@ def test_each_miniature_passes_on_a_mac(name, only, monkeypatch):
 def test_each_miniature_passes_in_half_precision(name, only):
     only(name)
     result = simlab.check_device(dtype="bfloat16", max_new_tokens=12)
-    assert result.passed, result.pairs
+    assert result.passed and 0 < result.pairs[0].accepted < 3 * result.pairs[0].rounds, result.pairs
 
 
 def test_a_gpu_is_checked_at_16_bits_too_and_torch_is_left_as_it_was(only, monkeypatch):

@@ -146,8 +146,14 @@ def test_a_device_gives_what_the_cpu_gives(models, machine, name, case):
     assert devices.waited_for == devices.used == {torch.device(kind, len(free_bytes) - 1)}
 
 
-@pytest.mark.parametrize("case", ["sampled", "qwen3_5_text", "masked", "fast-dllm", *HEADS])
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize(
+    ("placement", "case"),
+    [
+        *(("two GPUs", case) for case in ("sampled", "qwen3_5_text", "masked", "fast-dllm", *HEADS)),
+        # Offloading bears on how weights are reached, which these heads borrow from the target in different ways.
+        *(("offloaded", case) for case in ("sampled", "masked", "EAGLE-3", "Qwen3.5's MTP", "DFlash")),
+    ],
+)
 def test_a_model_spread_over_devices(models, machine, spread, placement, case):
     model, options = CASES[case]
     paths = paths_of(models, model)

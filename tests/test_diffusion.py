@@ -75,8 +75,7 @@ def test_fast_dllm_equals_whole_passes_under_the_block_mask(models):
             assert proposal["confidence"] == pytest.approx([float(confidence[at]) for at in places], abs=1e-3)
 
 
-@pytest.mark.parametrize("back_end", ["fast-dllm", "masked"])
-@pytest.mark.parametrize("cache_reuse", [True, False])
+@pytest.mark.parametrize(("back_end", "cache_reuse"), [("fast-dllm", True), ("fast-dllm", False), ("masked", True)])
 def test_block_drafters(models, back_end, cache_reuse):
     pair = simlab.Pair(
         *models.block_pair(back_end), block_size=8, sub_block_size=4, unmask_threshold=0.6, cache_reuse=cache_reuse

@@ -76,7 +76,8 @@ def value_of(flag, settings):
 
 def refusals(trace, engines=BUILT_IN_ENGINES, **options):
     """Return what each engine that refuses the trace says."""
-    said = {}
+    said, trace = {}, simlab.load_trace(trace)
+    trace = trace.take([0, 1][: len(trace)])  # A search of more requests would show nothing more.
     for engine in engines:
         try:
             simlab.recommend(trace, A6000, engine, **options)

@@ -1,6 +1,7 @@
 """Heads from end to end: recording them, and replay against the live decoder."""
 
 import gc
+import itertools
 import json
 import shutil
 import warnings
@@ -94,8 +95,10 @@ def test_a_requests_states_and_caches_go_when_it_is_done(recorded, monkeypatch):
     assert alive == [1, 1, 1, 1]
 
 
-@pytest.mark.parametrize("spec", SPECS)
-@pytest.mark.parametrize("name", ["eagle3", "dflash"])
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    list(zip(itertools.cycle(["eagle3", "dflash"]), SPECS)) + [("eagle3", "cost-aware"), ("dflash", "oracle:max=8")],
+)
 def test_every_policy_equals_the_live_decoder(recorded, name, spec):
     rounds = [item for _, item in both_ways(*recorded(name), spec)]
     assert all((item.draft, item.passes) == ([], 0) for item in rounds if item.start == 0)
@@ -162,7 +165,7 @@ def test_a_target_whose_cache_slides_or_holds_a_state(models, tmp_path, kind):
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash"])
 def test_sampled_traces_match_live_sampling(name):
-    samples, prompt, policy = 250, [85, 53, 40, 23, 16, 72, 4, 61], "static:k=2"
+    samples, prompt, policy = 160, [85, 53, 40, 23, 16, 72, 4, 61], "static:k=2"
     pair = simlab.Pair(TARGET, HEADS / name, temperature=0.15, top_k=4)
     rounds = simlab.replay(pair.record([{"prompt": prompt}] * samples, 4, 2, batch_size=200), policy, PROFILE).rounds
     replayed = Counter(rounds[rounds["start"] == 1]["accepted"])

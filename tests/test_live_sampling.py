@@ -12,7 +12,7 @@ import simlab
 torch = pytest.importorskip("torch")
 from simlab.recording.live import decoder  # noqa: E402
 
-SAMPLES = 1200
+SAMPLES = 500  # The last test shows that this many reveal a wrong rule.
 SAMPLING = {"temperature": 1.3, "top_k": 8, "top_p": 0.95}
 
 

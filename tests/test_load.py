@@ -99,7 +99,7 @@ def test_every_request_takes_as_long_as_in_a_plain_restatement(policy, seed):
     assert times_of(result) == pytest.approx(expected)
 
 
-@pytest.mark.slow
+@pytest.mark.compiled
 @pytest.mark.parametrize("right", [0.2, 0.9])
 def test_sglangs_tiers(right):
     (header, requests), rule = random_requests(0, budget=60, right=right), plain.Tiered()
@@ -110,7 +110,7 @@ def test_sglangs_tiers(right):
     assert {tier for tier, _ in rule.seen} == {1, 8, 32, 64} and len(rule.seen) > 4
 
 
-@pytest.mark.slow
+@pytest.mark.compiled
 def test_adaptive_verification_learns_what_a_confidence_is_worth():
     header, requests = random_requests(0, count=40, budget=100, depth=8, right=0.95)  # its confidences are noise
     trace, load = simlab.Trace.from_requests(header, requests), {"concurrency": 4, "requests": 400, "seeds": 1}
@@ -189,7 +189,7 @@ def test_a_bounded_range_holds_the_truth():
     assert found["fidelity"] == "bounded" and found["speedup_low"] < true.speedup < found["speedup_high"]
 
 
-@pytest.mark.slow
+@pytest.mark.compiled
 def test_a_log_gives_its_own_rounds_exactly_and_others_as_an_estimate():
     logs = simlab.replay(LIVE, "static:k=4", SERVER).rounds.groupby("id")[["drafted", "accepted"]]
     trace = simlab.Trace.from_requests({"kind": "rounds"}, [{"id": n, "rounds": g.to_dict("records")} for n, g in logs])
@@ -234,7 +234,7 @@ def test_lengths_that_were_never_measured_in_a_batch_are_named(live):
     assert ["more than 6 tokens" in text for text in notes] == [False, True]
 
 
-@pytest.mark.slow
+@pytest.mark.compiled
 def test_a_schedule_is_not_passed_off_as_free_nor_its_k_0_as_plain(live):  # vllm#49548
     result = simlab.load(live, "vllm-schedule:sizes=4;512,lengths=2;0", A100, concurrency=8)
     assert result.speedup < 1 and any("do not hold for the schedule" in note for note in result.notes)

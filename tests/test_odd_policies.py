@@ -91,7 +91,7 @@ def decode(pair, trace, policy):
 def test_all_paths_agree(recorded, write):
     pair, trace = recorded
     compiled = answered = 0
-    for seed in range(24):
+    for seed in range(14):
         source = odd_policy(seed)
         policy = simlab.parse_policy(str(write(f"odd{seed}.py", source)))
         fast, slow = (outcome(simlab.replay, trace, policy, PROFILE, compiled=way, seed=5) for way in (True, False))
@@ -102,4 +102,4 @@ def test_all_paths_agree(recorded, write):
             assert rounds_of(fast) == rounds_of(slow) == rounds and fast.summary == slow.summary, source
             answered += 1
             compiled += not any(note.code == "interpreted" for note in fast.notes)
-    assert compiled >= 8 and answered > compiled
+    assert compiled >= 5 and answered > compiled

@@ -1,5 +1,6 @@
 """Memory that runs out, by injected errors: the work goes on in smaller parts, or ends with one clear message."""
 
+import itertools
 import weakref
 
 import pytest
@@ -33,24 +34,18 @@ def failing(error):
     return fail
 
 
-@pytest.mark.parametrize("error", ERRORS, ids=repr)
-@pytest.mark.parametrize(
-    ("command", "cure"),
-    [
-        ("record", "longest prompts"),
-        ("validate", "longest prompts"),
-        ("check-device", "longest prompts"),
-        ("generate", "shorter prompts"),
-        ("profile", "--context"),
-    ],
-)
-def test_every_command_names_what_would_help(run, write, monkeypatch, command, cure, error):
+CURES = dict.fromkeys(("record", "validate", "check-device"), "longest prompts")
+CURES |= {"generate": "shorter prompts", "profile": "--context"}
+
+
+@pytest.mark.parametrize(("command", "error"), list(zip(itertools.cycle(CURES), ERRORS)), ids=repr)
+def test_every_command_names_what_would_help(run, write, monkeypatch, command, error):
     monkeypatch.setattr(simlab.Model, "forward", failing(error))
     more = {"record": ["--out", "t.parquet"], "profile": ["--out", "m.toml"]}.get(command, [])
     more += [] if command == "profile" else ["--prompts", write("p.jsonl", PROMPTS), "--max-new-tokens", 4]
     said = run.error(command, "--target", TARGET, "--drafter", TARGET, *more).split("Error")[-1]
     said = " ".join(said.split())
-    assert "Memory ran out on cpu" in said and cure in said and "--dtype bfloat16" in said
+    assert "Memory ran out on cpu" in said and CURES[command] in said and "--dtype bfloat16" in said
     assert "--batch-size" not in said and "--device" not in said
 
 

@@ -331,7 +331,7 @@ def test_fit_prints_a_spec_that_makes_the_same_policy(run, write):
 
 
 @pytest.mark.slow
-def test_a_manifest_makes_a_shuffled_report_of_a_refitted_policy_again(tmp_path):
+def test_a_manifest_makes_a_shuffled_report_of_a_refitted_policy_again(tmp_path, no_figures):
     with warnings.catch_warnings(action="ignore"):
         policies = [simlab.fit(LIVE, "disco"), "bandit"]
         simlab.report(LIVE, tmp_path / "a", hardware=A6000, policies=policies, shuffle=True, seed=3)

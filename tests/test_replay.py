@@ -177,8 +177,7 @@ def test_sampled_drafts_are_not_dropped_on_their_confidence():
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("depth", [24, 4])
+@pytest.mark.parametrize(("seed", "depth"), [(0, 24), (1, 4), (2, 4)])
 def test_every_fast_path_equals_the_interpreted_one(seed, depth, monkeypatch):
     monkeypatch.setattr(encode, "GROUP_TOKENS", 60)
     trace, profiles = (

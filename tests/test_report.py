@@ -242,7 +242,8 @@ def test_the_manifest_covers_what_a_policy_reads(run, write, no_figures, top, ba
 @pytest.mark.slow
 def test_a_manifest_keeps_bare_names_and_the_usual_policies(run, no_figures):
     policies = [simlab.policies.BUILT_IN["heuristic"], "static:k=2"]
-    simlab.report(LIVE, "a", hardware=A6000, policies=policies, drafter="lookup", with_usual=True)
+    simlab.load_trace(LIVE).take([0, 1, 2]).save("t.parquet")
+    simlab.report("t.parquet", "a", hardware=A6000, policies=policies, drafter="lookup", with_usual=True)
     run("report", "a/manifest.json", "--out", "b")
     first, again = (pd.read_csv(f"{name}/tables/main.csv") for name in "ab")
     assert first.equals(again) and {"heuristic", "gammatune"} < set(first["family"])

@@ -281,7 +281,7 @@ def test_a_report_refuses_a_folder_where_the_users_file_would_be_lost(command, n
 
 
 @pytest.mark.slow
-def test_a_report_replaces_one_of_the_first_release_and_its_own(run, write):
+def test_a_report_replaces_one_of_the_first_release_and_its_own(run, write, no_figures):
     """That release's reports have no listing of their files."""
     write("r/manifest.json", '{\n  "simlab_report": 1,\n  "version": "0.1.0"\n}')
     write("r/index.html", "<p>Made by simlab 0.1.0;</p>")

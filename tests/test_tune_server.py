@@ -20,22 +20,32 @@ PROMPTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
+def written(folder, **options):
+    """Yield one model, rounded finely and coarsely, so that the drafter is mostly right."""
     program("llama-server")
     pytest.importorskip("torch")  # to write the files
     sys.path.append(str(ROOT / "benchmarks"))
     from gguf_files import write_gguf
 
-    # One model, rounded finely and coarsely, so that the drafter is mostly right.
-    folder, name = tmp_path_factory.mktemp("gguf"), "HuggingFaceTB/SmolLM2-135M-Instruct"
-    yield [write_gguf(name, folder / f"{kind}.gguf", kind, unpacked=True) for kind in ("Q8_0", "Q4_0")]
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    yield [write_gguf(name, folder / f"{kind}.gguf", kind, **options) for kind in ("Q8_0", "Q4_0")]
     shutil.rmtree(folder)
 
 
-def test_replay_gives_the_servers_counts(files):
-    trace = simlab.record(*files, PROMPTS, max_new_tokens=20, depth=5, server_flags=FLAGS)
-    requests, models = list(trace.requests()), Models(*files, server_flags=FLAGS)
+@pytest.fixture(scope="module")
+def whole_files(tmp_path_factory):
+    yield from written(tmp_path_factory.mktemp("gguf"), unpacked=True)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """These have two layers, for the tests to which the outputs do not matter."""
+    yield from written(tmp_path_factory.mktemp("gguf"), layers=2)
+
+
+def test_replay_gives_the_servers_counts(whole_files):
+    trace = simlab.record(*whole_files, PROMPTS, max_new_tokens=20, depth=5, server_flags=FLAGS)
+    requests, models = list(trace.requests()), Models(*whole_files, server_flags=FLAGS)
     assert any(request["output"][-1] in trace.header.eos for request in requests)
     assert "🐱" in "".join(requests[2]["text"])
     assert all(request["branches"] for request in requests[1:3])
@@ -54,7 +64,7 @@ def test_replay_gives_the_servers_counts(files):
 
 
 @pytest.mark.slow
-def test_tune_runs_from_the_files_to_flags_that_the_server_takes(files, run, write, tmp_path):
+def test_tune_runs_from_the_files_to_flags_that_the_server_takes(files, run, write, tmp_path, no_figures):
     command = ["tune", "--target", files[0], "--drafter", files[1], "--prompts", write("p.txt", "\n".join(PROMPTS))]
     sizes = ("--max-new-tokens", 16, "--depth", 3, "--repeats", 1)
     result = json.loads(run(*command, *sizes, "--json", "--out", "out", "--", *FLAGS.split()).stdout)
