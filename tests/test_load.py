@@ -225,8 +225,8 @@ def test_a_capacity_beyond_the_timed_batches_is_named(live):
 
 def test_a_batch_size_says_that_it_leaves_out_the_stalls(live):
     cases = ({}, {"batch_size": 8}, {"batch_size": 8, "with_prefill": True})
-    notes = (" ".join(simlab.replay(live, "static:k=2", A100, **case).notes) for case in cases)
-    assert ["without the stalls" in text for text in notes] == [False, True, False]
+    codes = ({note.code for note in simlab.replay(live, "static:k=2", A100, **case).notes} for case in cases)
+    assert ["stalls-left-out" in found for found in codes] == [False, True, False]
 
 
 def test_lengths_that_were_never_measured_in_a_batch_are_named(live):

@@ -246,7 +246,7 @@ def synth(out: str, **arguments: Any) -> None:
 def select(
     trace: str, groups: tuple[str, ...], share: float | None, rest: bool, seed: int, vocabulary: str | None, out: str
 ) -> None:
-    """Copy some of a trace's requests, or of its drafter's vocabulary, into a new trace.
+    """Copy some of a trace's requests into a new trace.
 
     Use it to keep one group of requests, to fit a policy on some prompts and test it on the rest, or to see what a
     smaller draft vocabulary would do.

@@ -14,11 +14,11 @@ from simlab.core.limits import MAX_BATCH_SIZE, MAX_DRAFT_TOKENS, check_range
 from simlab.core.notes import notify
 from simlab.core.prompts import Prompts
 from simlab.recording import inputs
-from simlab.recording.drafters import Setup
+from simlab.recording.drafters import Setup, drafter_models
 from simlab.recording.drafters.base import BlockSizes, DraftSettings, as_block_sizes
 from simlab.recording.journal import Journal, destination
 from simlab.recording.local_stages import LocalRecording
-from simlab.recording.models.model import Model, ModelLike, as_model, drafter_models
+from simlab.recording.models.model import Model, ModelLike, as_model
 from simlab.recording.models.readout import FunctionLike, as_function
 from simlab.recording.models.sampling import Sampling
 from simlab.recording.plan import Drafters, Plan, named_drafters, shard_of, trace_paths

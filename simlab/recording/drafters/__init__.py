@@ -1,6 +1,8 @@
 """The kinds of drafter that have a model, and the set-up that pairs one with its target."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
+from itertools import combinations
 from typing import Any
 
 from simlab.core.errors import SimlabError
@@ -11,8 +13,9 @@ from simlab.recording.drafters.diffusion import FastDllmDrafter, MaskedDrafter
 from simlab.recording.drafters.draft_model import DraftModel
 from simlab.recording.drafters.head import HeadDrafter
 from simlab.recording.models.devices import synchronise
-from simlab.recording.models.model import Model
+from simlab.recording.models.model import Model, as_model
 from simlab.recording.models.sampling import Sampling
+from simlab.recording.plan import Drafters, named_drafters
 
 # The first kind that recognises a checkpoint takes it. DraftModel recognises any, so it stays last.
 KINDS: list[type[ModelDrafter]] = [HeadDrafter, FastDllmDrafter, MaskedDrafter, DraftModel]
@@ -20,6 +23,22 @@ KINDS: list[type[ModelDrafter]] = [HeadDrafter, FastDllmDrafter, MaskedDrafter, 
 
 def kind_of(model: Model) -> type[ModelDrafter]:
     return next(kind for kind in KINDS if kind.recognises(model))
+
+
+def drafter_models(drafters: Drafters, dtype: str, device: str) -> dict[str, Model]:
+    """Return several drafters as models, by their `named_drafters`. For a single one, return nothing.
+
+    Traces and profiles know a drafter by its model's name, which must not depend on its place in a list.
+    """
+    is_labelled, named = isinstance(drafters, Mapping), named_drafters(drafters)
+    models = {name: as_model(one, dtype, device, name if is_labelled else None) for name, one in named.items()}
+    for one, other in combinations(models.values(), 2):
+        if one.name == other.name and (one.dtype, one.device) != (other.dtype, other.device):
+            raise SimlabError(
+                f"Two drafters are called '{one.name}', but differ in dtype or device, so their costs could not be "
+                "told apart. Give each a name, as in simlab.Model(model, label=...)."
+            )
+    return models
 
 
 class Setup:

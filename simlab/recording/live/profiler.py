@@ -23,12 +23,13 @@ from simlab.hardware.shapes.config import read_config
 from simlab.policies import Policy
 from simlab.policies.specs import parse_policy
 from simlab.policies.traits import traits
+from simlab.recording.drafters import drafter_models
 from simlab.recording.drafters.base import BlockSizes
 from simlab.recording.drafters.draft_model import DraftModelProposer
 from simlab.recording.live.decoder import Decoder
 from simlab.recording.live.pair import Pair
 from simlab.recording.models.devices import PassTooLarge
-from simlab.recording.models.model import Model, ModelLike, as_model, drafter_models, versions
+from simlab.recording.models.model import Model, ModelLike, as_model, versions
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes, filler_tokens, model_probes
 from simlab.recording.models.readout import FunctionLike, Readout
 from simlab.recording.models.sampling import Sampling

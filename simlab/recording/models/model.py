@@ -4,9 +4,8 @@ import contextlib
 import copy
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property, partial
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,6 @@ from simlab.recording.models.devices import (
     placement,
 )
 from simlab.recording.models.kernels import downloads_allowed, guarding_downloads, quantisation, without_hub_kernels
-from simlab.recording.plan import Drafters, named_drafters
 
 
 def _is_plain_float32(layer: Any) -> bool:
@@ -100,7 +98,8 @@ class Model:
         if self.in_memory is not None:
             weights = self._take_from_memory()
             dtype, device = str(weights.dtype).removeprefix("torch."), str(weights.device)
-            self.name = label or f"{Path(self.source).name or type(name).__name__} ({_size_of(name)} in memory)"
+            origin = Path(self.source).name or type(name).__name__
+            self.name = label or f"{origin} ({_size_of(self.in_memory)} in memory)"
         elif isinstance(name, str | os.PathLike):
             self.source, self.name = str(name), label or str(name)
         else:
@@ -401,22 +400,6 @@ def as_model(model: ModelLike, dtype: str, device: str, label: str | None = None
     if opened.in_memory is None:
         note_checkpoint(opened.source)
     return opened
-
-
-def drafter_models(drafters: Drafters, dtype: str, device: str) -> dict[str, Model]:
-    """Return several drafters as models, by their `named_drafters`. For a single one, return nothing.
-
-    Traces and profiles know a drafter by its model's name, which must not depend on its place in a list.
-    """
-    is_labelled, named = isinstance(drafters, Mapping), named_drafters(drafters)
-    models = {name: as_model(one, dtype, device, name if is_labelled else None) for name, one in named.items()}
-    for one, other in combinations(models.values(), 2):
-        if one.name == other.name and (one.dtype, one.device) != (other.dtype, other.device):
-            raise SimlabError(
-                f"Two drafters are called '{one.name}', but differ in dtype or device, so their costs could not be "
-                "told apart. Give each a name, as in simlab.Model(model, label=...)."
-            )
-    return models
 
 
 def versions() -> dict[str, str]:
