@@ -56,7 +56,7 @@ def test_the_users_flags_pass_through_and_servers_listen_on_loopback(machine, mo
         "-- --ctx_sise 9": "Did you mean '--ctx-size'",
         "-- --draft-max 4": "has no flag",
         "--dtype float32": "--dtype does not go with GGUF",
-        "-c 10": "Give a larger -c",
+        "-c 20": "Give a larger -c",
     }.items():
         assert message in run.error(*command, *flags.split())
     assert "GGUF files alone" in run.error("record", "--target", "gpt2", "--out", "t", "-ngl", 9)

@@ -51,7 +51,7 @@ def test_the_stored_profiles_open_whole_and_hold_every_key():
         return all(within(stored[key], opened[key]) for key in stored) if isinstance(stored, dict) else stored == opened
 
     keys = {"name"}
-    for path in [*STORED.glob("*.toml"), DATA / "profile-format-2.toml", DATA / "streams" / "profile.toml"]:
+    for path in [*STORED.glob("*.toml"), *DATA.glob("profile-*.toml"), DATA / "streams" / "profile.toml"]:
         assert within(stored := files.read_toml(path), simlab.load_profile(path).model_dump(mode="json"))
         keys |= stored.keys()
     assert keys == simlab.Profile.model_fields.keys()

@@ -101,13 +101,14 @@ def record(**arguments: Any) -> None:
     """
     from simlab.recording.entry import recorder_for
 
-    arguments, drafters = o.with_server_flags(arguments), arguments["drafter"]
+    drafters = arguments["drafter"]
     arguments["drafter"] = list(drafters) if len(drafters) > 1 else next(iter(drafters), None)
     if recorder := recorder_for(arguments["target"], arguments["drafter"]):
         subject = "a server" if recorder is simlab.record_server else "GGUF files"
-        given = o.taken_by(recorder, o.given(arguments), subject)
+        given = o.taken_by(recorder, o.with_server_flags(o.given(arguments)), subject)
         traces = several(simlab.record(given.pop("target", None), progress=True, **given))
     else:
+        arguments = o.with_server_flags(arguments)
         o.uses_gguf(arguments)  # This refuses llama-server's options.
         taken = o.taken_by(simlab.record_thresholds, arguments, "models that run here")
         traces = simlab.record_thresholds(progress=True, **taken)
