@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simlab.core.notes import Note
+from simlab.core.notes import Note, distinct
 from simlab.hardware.profile import Profile, short_name
 from simlab.reporting.experiment import Entry, Experiment
+from simlab.reporting.screening import screened
 from simlab.reporting.summaries import MOST_SETTINGS, Summaries
 from simlab.reporting.user_code import check_results, data_files
 from simlab.simulation.options import Options
 from simlab.simulation.pairing import fingerprints, paired, profiles_for, side_of
 from simlab.simulation.statistics.comparison import Comparison, comparison_of
 from simlab.simulation.statistics.entrants import Entrants, entrants, setting_named
-from simlab.simulation.sweeps.job import in_replay_order
+from simlab.simulation.sweeps.job import Job, in_replay_order
 from simlab.simulation.sweeps.sweep import differing_outputs
 from simlab.traces import Trace, load_trace
 
@@ -32,6 +33,8 @@ class Case:
     target: str  # This names the model and its machine.
     drafter: str  # This tells apart the cases that share a data set and a target.
     title: str  # It is unique within the report.
+    model: str  # This and the next name the two parts of `target`.
+    machine: str
     slug: str = ""  # This names the case's folder and its part of the page.
     voiding: list[Note] = field(default_factory=list)  # These notes void its figures or its ranking.
     data_files: list[Path] = field(default_factory=list)  # The user's policies and drafter read these.
@@ -39,6 +42,11 @@ class Case:
     show_policy: str | None = None
     concurrency: list[int] | None = None
     rate: list[float] | None = None
+    load_notes: list[Note] = field(default_factory=list)  # These are the caveats of its figures under load.
+
+    @property
+    def notes(self) -> list[Note]:
+        return distinct([*self.comparison.notes, *self.load_notes])
 
 
 def _trace_names(traces: list[Trace]) -> list[str]:
@@ -66,10 +74,16 @@ def _datasets(traces: list[Trace], names: list[str], prompts: list[int]) -> list
     return [columns[mark] for mark in prompts]
 
 
+def _how_run(comparison: Comparison) -> str:
+    """Return the words that follow a machine's name. Cases that differ in them are not rivals."""
+    size, job = comparison.options.batch_size, Job(comparison.trace.header, comparison.options)
+    return f", batch size {size}" if size > 1 else ", two devices" if job.schedule.overlaps else ""
+
+
 def _target(entry: Entry, comparison: Comparison, machine: str, profiles: int) -> str:
-    model, size = entry.target or short_name(comparison.trace.header.target), comparison.options.batch_size
+    model = entry.target or short_name(comparison.trace.header.target)
     named = model if entry.target and profiles == 1 else " on ".join(filter(None, (model, machine)))
-    return f"{named}, batch size {size}" if size > 1 else named
+    return named + _how_run(comparison)
 
 
 def _tell_apart(cases: list[Case]) -> None:
@@ -135,10 +149,15 @@ def run_cases(experiment: Experiment) -> tuple[list[Case], list[Note]]:
     pricings, unranked = paired(sides, [plan.profiles for plan in plans])
     for plan, name, dataset, priced in zip(plans, names, datasets, pricings):
         entry, summaries = plan.entry, Summaries(plan.given, plan.ordered, plan.options)
-        watch = summaries.watch if len(plan.entered.settings) <= MOST_SETTINGS else None
+        entered = plan.entered
+        if not experiment.full:
+            with data_files() as files:
+                entered = screened(plan.ordered, entered, [one.profile for one in priced], plan.options)
+            plan.data_files.extend(files)
+        watch = summaries.watch if len(entered.settings) <= MOST_SETTINGS else None
         for index, (profile, machine, shared) in enumerate(priced):
             with data_files() as files:
-                comparison = comparison_of(plan.ordered, plan.entered, profile, plan.options, watch)
+                comparison = comparison_of(plan.ordered, entered, profile, plan.options, watch)
             if entry.results and index < len(entry.results):
                 check_results(comparison, entry.results[index])
             case_names.append(name)
@@ -151,7 +170,9 @@ def run_cases(experiment: Experiment) -> tuple[list[Case], list[Note]]:
                     dataset=entry.dataset or dataset,
                     target=_target(entry, comparison, machine, len(priced)),
                     drafter=str(entry.label or plan.options.drafter or short_name(plan.given.header.drafter) or name),
-                    title=f"{_described(plan.given, name)} on {profile.name}",
+                    title=f"{_described(plan.given, name)} on {profile.name}{_how_run(comparison)}",
+                    model=entry.target or short_name(plan.given.header.target),
+                    machine=machine + _how_run(comparison),
                     voiding=[*comparison.voiding, *filter(None, [shared])],
                     data_files=sorted({*plan.data_files, *files}),
                     **plan.shown,

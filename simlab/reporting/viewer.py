@@ -11,7 +11,7 @@ from simlab.simulation.sweeps.job import Job
 from simlab.simulation.sweeps.scoring import Scorer
 from simlab.simulation.sweeps.trajectory import Span, row_group_spans
 
-_REQUESTS = 64
+_REQUESTS = 32
 _SPANS = 1500  # No more are shown of one request under one policy.
 _SPAN_TOKENS = 2  # A span holds about this many.
 _PROMPT_TOKENS = 1000  # Of a longer prompt, only the start and the end are shown.
@@ -40,9 +40,22 @@ def _shown(spans: list[Span], budget_bytes: int) -> dict[str, Any]:
     return {"spans": texts, "cut": len(texts) < len(spans)}
 
 
+def _first_shown(comparison: Comparison, requests: list[dict[str, Any]]) -> list[int]:
+    """Return the request and the two policies to open on: static, and the fastest policy that differs from it."""
+    rows = comparison.methods.itertuples()
+    order = {row.Index: (row.role != "static", row.role == "bound", -row.speedup) for row in rows}
+    static, *others = sorted(range(len(requests[0]["runs"])), key=lambda at: order.get(at, (True, True, 0)))
+    for other, (place, request) in itertools.product(others, enumerate(requests)):
+        if request["runs"][static]["spans"] != request["runs"][other]["spans"]:
+            return [place, static, other]
+    return [0, static, [*others, static][0]]
+
+
 def viewer_data(comparison: Comparison, job: Job, budget_bytes: int) -> dict[str, Any]:
     """Return as many of the first requests as fit the budget, under each policy's best setting."""
     scorer, specs = Scorer(job, comparison.trace.row_group(0), 0), comparison.methods["policy"].tolist()
+    if len(specs) == 1:  # With no other policy, another fixed length stands beside the best.
+        specs += [spec for spec in comparison.sweep["policy"] if spec not in specs][:1]
     row_group, share_bytes = scorer.row_group, budget_bytes // len(specs)
     least_bytes = np.cumsum(np.minimum(row_group.tokens[:_REQUESTS], _SPAN_TOKENS * _SPANS)) * _TOKEN_BYTES
     rows = range(max(1, int((least_bytes <= share_bytes).sum())))
@@ -64,11 +77,10 @@ def viewer_data(comparison: Comparison, job: Job, budget_bytes: int) -> dict[str
             counts = {"rounds": int(rounds[row]), "speedup": round(float(speedups[row]), 4)}
             request["runs"].append(counts | _shown(spans[row], share_bytes))
     count = max(1, sum(size <= budget_bytes for size in itertools.accumulate(map(_size, requests))))
-    names = comparison.methods["family"].tolist()
     return {
         "policies": specs,
         "fidelities": comparison.sweep["fidelity"].iloc[[places[spec] for spec in specs]].tolist(),
-        "first": [names.index("static"), names.index(comparison.best) or min(1, len(names) - 1)],
+        "first": _first_shown(comparison, requests[:count]),
         "requests": requests[:count],
         "total": len(comparison.trace),
     }

@@ -78,10 +78,11 @@ class OutputFolder:
             raise self._foreign_file_error(name)
 
     @contextlib.contextmanager
-    def staged(self) -> Iterator[Path]:
+    def staged(self, outdated: Callable[[str], bool] = lambda name: False) -> Iterator[Path]:
         """Yield an empty folder, whose files all move into this one if the block succeeds, or else none do.
 
-        A file that the user has edited since simlab wrote it is kept beside the new one.
+        A file that the user has edited since simlab wrote it is kept beside the new one. An unedited one that is not
+        written again is deleted if it is `outdated`, where it could be taken for one of the new results.
         """
         with guarded(), writing(self.path):
             Path(os.path.realpath(self.path)).mkdir(parents=True, exist_ok=True)
@@ -91,9 +92,9 @@ class OutputFolder:
                 scratch.mkdir()
                 yield scratch
                 with unwatched():
-                    self._move_in(scratch)
+                    self._move_in(scratch, outdated)
 
-    def _move_in(self, scratch: Path) -> None:
+    def _move_in(self, scratch: Path, outdated: Callable[[str], bool]) -> None:
         # The deepest files go first, so that a page appears after what it links to.
         files = sorted((file for file in scratch.rglob("*") if file.is_file()), key=lambda file: -len(file.parts))
         new = {file.relative_to(scratch).as_posix(): sha256(file) for file in files if file != scratch / LISTING}
@@ -108,5 +109,11 @@ class OutputFolder:
         for name in changed:
             with atomic(self.path / name, keep_old=name not in unedited, compress=False) as place:
                 shutil.move(scratch / name, place)
+        for name in [name for name in self._listed if name not in new and outdated(name)]:
+            file = self.path / name
+            is_within = Path(os.path.realpath(file)).is_relative_to(os.path.realpath(self.path))
+            if is_within and file.is_file() and sha256(file) == self._listed[name]:
+                file.unlink()
+                del self._listed[name]
         self._outgoing = {name: digest for name, digest in self._outgoing.items() if name not in new}
         self._write_listing()

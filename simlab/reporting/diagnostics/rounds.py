@@ -17,6 +17,7 @@ from simlab.simulation.replaying.replayer import Replayer
 from simlab.simulation.statistics.comparison import Comparison
 from simlab.simulation.statistics.entrants import setting_named
 from simlab.simulation.statistics.resampling import Resampler
+from simlab.simulation.student import student_t
 from simlab.simulation.sweeps.ar_rival import Rival, best_length, twins
 from simlab.simulation.sweeps.job import Job
 from simlab.simulation.sweeps.replay import replayed
@@ -32,13 +33,11 @@ def rate_interval(resampler: Resampler, hits: np.ndarray, tries: np.ndarray) -> 
 
     It is Student's t with the bootstrap's standard error, kept within 0 and 1.
     """
-    from scipy.special import stdtrit
-
     if (units := resampler.units) < 2:
         return np.full(len(hits), np.nan), np.full(len(hits), np.nan)
     totals = resampler.totals(tries)
     rates = np.divide(resampler.totals(hits), totals, out=np.full_like(totals, np.nan), where=totals > 0)
-    margin = np.nanstd(rates, axis=0) * np.sqrt(units / (units - 1)) * stdtrit(units - 1, 0.975)
+    margin = np.nanstd(rates, axis=0) * np.sqrt(units / (units - 1)) * student_t(units - 1, 0.05)
     margin[(tries > 0).sum(1) < 2] = np.nan
     return (rates[0] - margin).clip(0, 1), (rates[0] + margin).clip(0, 1)
 
@@ -117,7 +116,8 @@ def along_request(
 ) -> pd.DataFrame:
     """Return a row for each output token of a request: whether it is easy, and the round that emitted it.
 
-    By default the setting is the fastest policy's best, and the request is a typical one under it.
+    By default the setting is the fastest policy's best, and the request is a typical one under it: that with the
+    median tokens a round, among those of at least half the median length.
     """
     trace, job, setting = comparison.trace, job or job_of(comparison), _chosen(comparison, policy)
     result = replayed(trace, setting, comparison.profile, comparison.options)
@@ -216,14 +216,14 @@ class _LengthCounts:
 
 
 def round_statistics(
-    comparison: Comparison, job: Job, request: str | None = None, policy: str | None = None
+    comparison: Comparison, job: Job, request: str | None = None, policy: str | None = None, with_easy: bool = True
 ) -> dict[str, pd.DataFrame]:
-    """Return the tables lengths, by_position, easy_runs, easy_raster, calibration and along_request, by name."""
+    """Return the tables lengths, by_position and along_request. `with_easy` adds those of `EasyTokens`."""
     lengths, easy = [(setting, _LengthCounts(setting)) for setting in featured(comparison)], EasyTokens()
     calibrate = "confidence" in job.drafter.signals and not job.drafter.traits.is_log
     columns = job.columns_for([setting for setting, _ in lengths], ("confidence",) if calibrate else ())
     for scorer in scorers(job, comparison.trace.row_groups(columns)):
-        if job.drafter.has_table:
+        if with_easy and job.drafter.has_table:
             easy.add(scorer.replayers(Static())[0], calibrate)
         for setting, counts in lengths:
             counts.add(scorer.rounds(setting))
