@@ -21,7 +21,6 @@ from simlab.reporting.figure_files import data_url
 from simlab.reporting.page import Check
 from simlab.simulation.sweeps.as_timed import as_server_times, flags_label
 from simlab.simulation.sweeps.results import write_csv
-from simlab.simulation.sweeps.sweep import sweep
 from simlab.traces import load_trace
 
 # One run of `simlab tune` made this trace, this profile and the measurements. traces/README.md has its command.
