@@ -16,7 +16,7 @@ import transformers  # noqa: E402
 from tiny_heads import HEADS, TARGET  # noqa: E402
 from tiny_models import PROMPTS, WORDS  # noqa: E402
 
-from simlab.recording import recorder  # noqa: E402
+from simlab.recording import local_stages  # noqa: E402
 
 SHORT = {"max_new_tokens": 10, "depth": 3}
 CHATS = [
@@ -36,9 +36,9 @@ def drafts(trace):
 @pytest.fixture
 def generated(monkeypatch):
     """The ids of the requests that the target has generated an output for."""
-    ids, generate = [], recorder.generate_outputs
+    ids, generate = [], local_stages.generate_outputs
     monkeypatch.setattr(
-        recorder, "generate_outputs", lambda *given: ids.extend(item.id for item in given[1]) or generate(*given)
+        local_stages, "generate_outputs", lambda *given: ids.extend(item.id for item in given[1]) or generate(*given)
     )
     return ids
 
@@ -130,6 +130,8 @@ def test_sampled_outputs_without_their_target_or_under_other_settings_are_refuse
         simlab.record(None, drafter, completions=elsewhere, depth=1)
     with pytest.raises(simlab.SimlabError, match="sampled at --temperature 2"):
         simlab.record(target, drafter, completions=trace, temperature=0.5)
+    with pytest.raises(simlab.SimlabError, match="outputs are greedy"):
+        simlab.record(target, drafter, completions=simlab.record(target, None, PROMPTS[:1], **SHORT), temperature=0.3)
     rows = [{"prompt": one["prompt"], "output_token_ids": one["output"]} for one in trace.requests()]
     saved = write("saved.jsonl", rows)
     assert simlab.record(target, drafter, completions=saved, temperature=2.0, depth=1).header.sampled_drafts

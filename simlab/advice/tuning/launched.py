@@ -36,14 +36,14 @@ from simlab.engines.remote.process import OutOfTime
 from simlab.engines.remote.server import RemoteServer, identify
 from simlab.engines.remote.streams import QuietServer, Timed, timed_together
 from simlab.engines.remote.tokenizer import RemoteTokenizer
-from simlab.hardware.passes import short_name
-from simlab.hardware.profile import make_profile
+from simlab.hardware.profile import make_profile, short_name
 from simlab.hardware.shapes.config import read_config
 from simlab.recording.from_url import UrlRecording
 from simlab.recording.journal import Journal
 from simlab.recording.plan import Item
-from simlab.recording.stages import Workload, in_parallel
-from simlab.simulation.sweeps.sweep import draft_length
+from simlab.recording.stages import in_parallel
+from simlab.recording.workload import Workload
+from simlab.simulation.sweeps.as_timed import draft_length
 from simlab.traces import Trace
 
 LAUNCHED_ENGINES = ("vllm", "sglang", "mlx")
@@ -117,7 +117,8 @@ class LaunchedSetup(EngineSetup):
 
     def journal(self, folder: Path) -> Journal:
         settings = {"kind": "tune", "launch": self.launch.command, "concurrency": self.concurrency}
-        return Journal(folder, settings | vars(self.workload) | {"depth": self._depth})
+        sizes = {"max_new_tokens": self.workload.budget, "depth": self._depth}
+        return Journal(folder, settings | self.workload.encoding | self.workload.sampling | sizes)
 
     @contextlib.contextmanager
     def _serve(self, settings: str) -> Iterator[RemoteServer]:
@@ -131,7 +132,8 @@ class LaunchedSetup(EngineSetup):
     def _recording(self, server: RemoteServer, depth: int) -> UrlRecording:
         files = None if server.takes_ids else Path(self.launch.value_of("--model") or "").expanduser()
         in_flight = max(self.concurrency, _IN_FLIGHT) if self.engine.batches else 1
-        recording = UrlRecording(RemoteTokenizer(server, files), self.workload, depth, self._show, in_flight)
+        workload = replace(self.workload, limit=None)  # The prompts have been read, and their turns may be more.
+        recording = UrlRecording(RemoteTokenizer(server, files), workload, depth, self._show, in_flight)
         recording.header |= {"target": short_name(str(files)) if files else server.name, "server": server.engine}
         return recording
 
@@ -157,7 +159,9 @@ class LaunchedSetup(EngineSetup):
             context = usual_context(server, mean_context(recording.items))
             plan = TimingPlan(context, 0, list(widths), [self.concurrency], _PROFILE_REPEATS)
             fields: dict[str, Any] = {"profile": self._profile(server, plan, clock.end_s("drafter")), "plan": plan}
-            fields["chats"] = not server.takes_ids and bool(recording.tokenizer.chat_template)
+            as_chat = self.workload.chat is not False and not server.takes_ids and recording.tokenizer.chat_template
+            texts = () if server.takes_ids else recording.items
+            fields["prompts"] = {item.id: _as_text(item.source, bool(as_chat)) for item in texts if item.source}
         return fields | _stored(recording.trace(journal, "trace")) | {"start_s": self.start_s}
 
     def _drafter(self, journal: Journal, drafting: Drafting, plain: dict[str, Any], enough_s: float) -> dict[str, Any]:
@@ -168,9 +172,7 @@ class LaunchedSetup(EngineSetup):
         with self._serve(flags) as server:
             if records:
                 recording = self._recording(server, depth)
-                work = recording.take_completions(
-                    recording.tokenizer, outputs, dict.fromkeys(("field", "template", "limit")), None
-                )
+                work = recording.take_completions(recording.tokenizer, outputs)
                 drafts, threads = recording.use_served(drafting.method), recording.threads(server)
                 recording.header["drafter"] = drafting.model or drafting.method
                 with Journal(journal.folder / f"drafter-{self._drafters.index(drafting)}", recording.header) as own:
@@ -191,10 +193,7 @@ class LaunchedSetup(EngineSetup):
         key = [[prompt.id, prompt.content] for prompt in prompts]
         plain = journaled(journal, ["plain", key], partial(self._plain, journal, prompts, clock))
         self._items, self.start_s, sources = items_of(_trace(plain)), plain["start_s"], []
-        if self.engine.name == "mlx":
-            self._prompts = {
-                prompt.id: _as_text(prompt, plain["chats"] and self.workload.chat is not False) for prompt in prompts
-            }
+        self._prompts = plain["prompts"]
         for done, drafting in enumerate(self._drafters):
             stored, kind = None, self._kind(drafting)
             share_s = (clock.end_s("profile") - time.monotonic()) / (len(self._drafters) - done)
@@ -228,7 +227,7 @@ class LaunchedSetup(EngineSetup):
 
     def _timed(self, settings: str, items: Sequence[Item]) -> tuple[list[Timed], float]:
         """Return the requests' times at the user's load, and the tokens that a mean step drafted."""
-        k, budget = draft_length(settings), self.workload.max_new_tokens
+        k, budget = draft_length(settings), self.workload.budget
         with self._serve(settings) as server:
             sent: list[int] = []
 

@@ -23,6 +23,7 @@ from simlab.hardware.shapes.config import read_config
 from simlab.policies import Policy
 from simlab.policies.specs import parse_policy
 from simlab.policies.traits import traits
+from simlab.recording.drafters import drafter_models
 from simlab.recording.drafters.base import BlockSizes
 from simlab.recording.drafters.draft_model import DraftModelProposer
 from simlab.recording.live.decoder import Decoder
@@ -102,7 +103,7 @@ def _physical_fields(pair: Pair) -> dict[str, Any]:
     models = {"target_shape": pair.target, "draft_shape": pair.drafter if pair.method == DRAFT_MODEL.name else None}
     for key, model in models.items():
         with contextlib.suppress(SimlabError), listening(lambda note: None):  # A shape only narrows the ranges.
-            if model and (config := read_config(model.stored_config)).family in CHECKED_FAMILIES:
+            if model and model.fits_config and (config := read_config(model.stored_config)).family in CHECKED_FAMILIES:
                 bits = 32 if "float32" in str(model.loaded_dtype) else 16
                 fields[key] = read_shape(config, None if getattr(model.module, "is_quantized", False) else bits)
     return fields
@@ -272,11 +273,11 @@ def measure_profile(
     model, profiles = as_model(target, dtype, device), dict[str, Profile]()
     settings: dict[str, Any] = {"block_size": block_size, "sub_block_size": sub_block_size}
     settings |= {"draft_logits": draft_logits, "signals": signals}
-    for name, one in (named_drafters(drafter) or {"": drafter}).items():
-        pair = Pair(model, as_model(one, dtype, device, name) if name else one, dtype=dtype, device=device, **settings)
+    for name, one in (drafter_models(drafter, dtype, device) or {"": drafter}).items():
+        pair = Pair(model, one, dtype=dtype, device=device, **settings)
         profiles[name] = measure_pair(pair, **options)
         options["widths"] = ()  # The verify curve is the target's, and is timed once.
-        if pair.setup.drafter and pair.drafter is not one:
+        if pair.setup.drafter and pair.drafter is not named_drafters(drafter).get(name, drafter):  # It was loaded here.
             pair.setup.drafter.unload()
     main = profiles.pop(next(iter(profiles)))
     if not profiles:

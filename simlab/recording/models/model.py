@@ -68,12 +68,20 @@ def _working_device(layer: Any) -> torch.device:
     return next(layer.parameters()).device if stated is None else torch.device(stated)
 
 
+def _size_of(module: torch.nn.Module) -> str:
+    """Spell the size of a module's weights, which tells a pruned or quantised copy from its original."""
+    size = sum(weights.nbytes for weights in module.parameters())
+    scale, unit = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / scale:.4g} {unit}"
+
+
 @public
 class Model:
     """A target or a drafter. Pass one in place of a name to keep its weights loaded between calls.
 
     `name` may also be a transformers model or a head in memory, which keeps its precision and its device. Traces then
-    call it `label`. Its `tokenizer` is by default the one that it was loaded with, or else that of its target.
+    call it `label`, or else by its checkpoint and its size. Its `tokenizer` is by default the one that it was loaded
+    with, or else that of its target.
     """
 
     def __init__(
@@ -90,7 +98,8 @@ class Model:
         if self.in_memory is not None:
             weights = self._take_from_memory()
             dtype, device = str(weights.dtype).removeprefix("torch."), str(weights.device)
-            self.name = label or f"{Path(self.source).name or type(name).__name__} (in memory)"
+            origin = Path(self.source).name or type(name).__name__
+            self.name = label or f"{origin} ({_size_of(self.in_memory)} in memory)"
         elif isinstance(name, str | os.PathLike):
             self.source, self.name = str(name), label or str(name)
         else:
@@ -273,6 +282,11 @@ class Model:
         linear = (layer for layer in module.modules() if isinstance(layer, torch.nn.Linear) and layer not in plain)
         saved = sum(layer.weight.numel() for layer in linear) * (self.number_bytes - bits / 8) if bits else 0
         return round(module.num_parameters() * self.number_bytes - saved)
+
+    @property
+    def fits_config(self) -> bool:
+        """Whether the model has the weights that its config describes. One in memory may have lost or gained some."""
+        return self.in_memory is None or self.module.num_parameters() == self._without_weights().num_parameters()
 
     @cached_property
     def module(self) -> Any:
