@@ -250,3 +250,15 @@ def test_the_next_step_after_a_benchmark_is_the_same_benchmark(write):
     step = simlab.advise(bench(write, "k2", 10, 2, model_id="org/big", request_rate=4), method="mtp").next_step
     assert "\nvllm serve org/big\n" in step and "--result-filename next-plain.json" in step
     assert step.endswith("k2.json --baseline next-plain.json --method mtp")
+
+
+def test_checkpoints_that_differ_only_in_their_parent_folder_are_two_models(write):
+    rows = [
+        f"{name}/final,{k},{speed},{rate}"
+        for name, plain in (("run1", 40), ("run2", 44))
+        for k, speed, rate in ((0, plain, ""), (3, 60, "60%"))
+    ]
+    advice = simlab.advise(
+        write("runs.csv", "\n".join(["model,k,tok/s,acceptance", *rows])), method="mtp", engine="vllm"
+    )
+    assert [case.predictions.set_index("k")["speedup"][3] for case in advice.cases] == pytest.approx([60 / 40, 60 / 44])

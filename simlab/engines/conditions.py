@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from simlab.core.quantities import CLOSE
 from simlab.engines.run import Run
+from simlab.hardware.profile import short_name
 
 CONCURRENCY, REQUEST_RATE = "concurrency", "request rate"
 PROMPT_TOKENS, OUTPUT_TOKENS = "prompt tokens", "output tokens"
@@ -15,7 +16,7 @@ Stated = dict[str, str]  # Each condition that a run states has its value, under
 
 def _key(name: str, value: str) -> str:
     """Return what two spellings of a value share. A model may be named with its owner or its folder, or without."""
-    value = value.rstrip("/").rpartition("/")[2] if name == "model" else value
+    value = short_name(value) if name == "model" else value
     return re.sub(r"(?<=\w)[\s_-]+", " ", value.casefold().rstrip("."))
 
 
