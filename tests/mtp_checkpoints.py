@@ -86,6 +86,15 @@ CONFIGS["qwen-next"] = {key: value for key, value in (_QWEN | _QWEN_EXPERTS).ite
     "model_type": "qwen3_next",
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
 }
+# vLLM on a CPU takes attention heads of 32 dimensions, and cannot run Qwen's recurrent layers in float32.
+CONFIGS["qwen-vllm"] = CONFIGS["qwen"] | {"layer_types": ["full_attention"] * LAYERS, "full_attention_interval": 1}
+CONFIGS["glm-vllm"] = CONFIGS["glm"] | {"head_dim": 32, "architectures": ["Glm4MoeForCausalLM"]}
+CONFIGS["deepseek-vllm"] = CONFIGS["deepseek"] | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 32}
+CONFIGS["deepseek-vllm"] |= {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
 
 
 def _noise(name, *shape):
@@ -147,7 +156,7 @@ def weights_of(family, stacked_experts=False):
         layer |= {f"{name}.weight": norm for name in ("enorm", "hnorm", "shared_head.norm")}
         shapes |= {f"model.layers.{LAYERS}.{n}": shape for n, shape in (layer | {"eh_proj.weight": joining}).items()}
     weights = {name: _weight(family, name, shape) for name, shape in shapes.items()}
-    if family == "deepseek":  # it stores the target's embedding and output head a second time
+    if family.startswith("deepseek"):  # it stores the target's embedding and output head a second time
         weights[f"model.layers.{LAYERS}.embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
         weights[f"model.layers.{LAYERS}.shared_head.head.weight"] = weights["lm_head.weight"].clone()
     if family == "qwen-moe":

@@ -1,4 +1,4 @@
-"""MTP layers and Gemma 4's assistants, against what transformers and llama.cpp draft (tests/data/mtp)."""
+"""MTP layers and Gemma 4's assistants, against what transformers, llama.cpp and vLLM draft (tests/data/mtp)."""
 
 import json
 from functools import cache
@@ -13,6 +13,7 @@ from mtp_checkpoints import CONFIGS, DEPTH, FAMILIES, LAYERS, NEW_TOKENS, weight
 import simlab  # noqa: E402
 from simlab.recording.models.heads import open_head  # noqa: E402
 from simlab.recording.models.heads.drafting import head_session  # noqa: E402
+from simlab.recording.models.heads.mtp import DeepSeekMtp  # noqa: E402
 
 QWENS = [family for family in FAMILIES if family.startswith("qwen")]
 NEXTN = f"model.layers.{LAYERS}."
@@ -97,6 +98,25 @@ def test_a_recording_holds_the_references_drafts(pair, family):
         for start, theirs in enumerate(reference["proposals"][:-1], 1):
             same.append(request["proposals"][start]["draft"] == theirs["draft"][: NEW_TOKENS - start])
     assert sum(same) > 0.85 * len(same) if family in QWENS else all(same)  # Qwen's lacks llama.cpp's first row
+
+
+@pytest.mark.parametrize("family", ["qwen", "glm", "deepseek"])
+def test_rounds_equal_vllms_given_its_first_row(pair, family, monkeypatch):
+    """For DeepSeek and GLM, vLLM zeroes the token's embedding in the first row of the head's cache."""
+    stored, forward = json.loads((DATA / "mtp" / "vllm.json").read_text()), DeepSeekMtp.forward
+
+    def zeroed(head, tokens, features, view):
+        with head.embed_tokens.register_forward_hook(lambda _, __, rows: rows * (view.positions[..., None] > 0)):
+            return forward(head, tokens, features, view)
+
+    monkeypatch.setattr(DeepSeekMtp, "forward", zeroed)
+    prompts = [{"prompt_token_ids": prompt} for prompt in stored["prompts"]]
+    trace = simlab.record(*pair(f"{family}-vllm"), prompts, max_new_tokens=32, depth=3)
+    result = simlab.replay(trace, "static:k=3", engine="vllm")
+    for request, theirs in zip(trace.requests(), stored[family], strict=True):
+        rounds = result.rounds_of(request["id"]).query("drafted > 0")
+        last = min(theirs[-1], rounds["tokens"].iloc[-1])  # vLLM also counts what it accepts past the end.
+        assert list(rounds["accepted"]) == [*theirs[:-1], last]
 
 
 def test_qwen3_next_drafts_as_qwen3_5_does_from_the_same_weights_and_states(tmp_path):
