@@ -1,9 +1,12 @@
-"""Runs the quick tests on the oldest version of each dependency that pyproject.toml allows.
+"""Runs tests on the oldest version of each dependency that pyproject.toml allows.
 
-    python benchmarks/lower_bounds.py FOLDER [PYTEST ARGUMENTS]
+    python benchmarks/lower_bounds.py FOLDER [--extras] [PYTEST ARGUMENTS]
 
 It makes a virtual environment in FOLDER, or reuses the one that is there. Run it with the oldest Python that simlab
-supports, because old versions have no wheels for a new one. The extras, such as torch, are not covered.
+supports, because old versions have no wheels for a new one.
+
+By default, the core dependencies are old, and the quick tests run. With --extras, those of `record` and `cluster` are
+old instead, since transformers needs newer core ones, and every test runs. That torch takes 5 GB on Linux.
 """
 
 import subprocess
@@ -22,12 +25,17 @@ def main() -> None:
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     if not python.exists():
         venv.create(folder, with_pip=True)
-    oldest = [requirement.replace(">=", "==") for requirement in project["dependencies"]]
+    core, extras = project["dependencies"], project["optional-dependencies"]
+    arguments = [argument for argument in sys.argv[2:] if argument != "--extras"]
+    if "--extras" in sys.argv:
+        old, others = extras["record"] + extras["cluster"], core + extras["dev"]
+    else:
+        old, others, arguments = core, extras["test"], ["--quick", *arguments]
     install = [python, "-m", "pip", "install", "--quiet", "--only-binary", ":all:"]
     for command in (
-        [*install, *oldest, *project["optional-dependencies"]["test"]],
+        [*install, *(requirement.replace(">=", "==") for requirement in old), *others],
         [*install, "--no-deps", "--editable", ROOT],
-        [python, "-m", "pytest", "--quick", "--quiet", *sys.argv[2:]],
+        [python, "-m", "pytest", "--quiet", *arguments],
     ):
         if status := subprocess.run(command, cwd=ROOT).returncode:
             sys.exit(status)
