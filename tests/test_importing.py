@@ -211,9 +211,15 @@ def test_decimal_commas_in_confidences(write):
         requests(write("r.csv", "drafted;accepted;confidence\n2;1;0,75\n"))
 
 
-def test_a_signal_past_the_limit_is_refused():
-    with pytest.raises(SimlabError, match="line 2.*'top_probs' has 257 numbers.*limit of 256"):
-        simlab.load_trace(INPUTS / "wide-signal.jsonl")
+def test_signals_past_the_limit_are_refused(write):
+    def traced(width):
+        request = {"id": "1", "prompt": [1], "output": [2], "draft": [2], "confidence": [0.5], "state": [[0.0] * width]}
+        lines = {"simlab_trace": 1, "kind": "autoregressive"}, request
+        return simlab.load_trace(write(f"{width}.jsonl", "\n".join(map(json.dumps, lines))))
+
+    assert traced(4095).header.signals["state"] == 4095
+    with pytest.raises(SimlabError, match="line 2.*4,097 numbers a token, over the limit of 4,096"):
+        traced(4096)
 
 
 def test_a_code_fence_round_a_file_does_no_harm(write):

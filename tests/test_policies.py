@@ -83,7 +83,7 @@ def test_own_policies_run_compiled_or_interpreted_with_the_same_result(run, writ
         for name in ("Budget", "Listy")
     )
     assert "interpreted" not in compiled.stderr and "runs interpreted" in listy.stderr
-    assert compiled.stdout.split("policy")[0] == listy.stdout.split("policy")[0]
+    assert compiled.stdout.splitlines()[1:] == listy.stdout.splitlines()[1:]  # The first line names the policy.
     rows = run.json("sweep", LIVE, "--policy", f"{path}:Budget:doubt=0.5/1/2", "--hardware", A6000)["rows"]
     assert rows[0]["mean_drafted"] < rows[1]["mean_drafted"] < rows[2]["mean_drafted"]
 

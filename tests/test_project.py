@@ -62,5 +62,5 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     )
     data = sorted(path.name for path in (tmp_path / "site" / "simlab" / "hardware" / "catalogue").glob("*.toml"))
     assert data == ["acceptance.toml", "devices.toml", "models.toml"]
-    assert "Best dynamic" in result.stdout and "measured" in result.stdout, result.stderr
+    assert "--spec-draft-n-max 3" in result.stdout and "measured" in result.stdout, result.stderr
     assert (tmp_path / "d" / "sweep.png").exists() and (tmp_path / "d" / "index.html").stat().st_size < 10**7

@@ -71,7 +71,7 @@ def test_long_prompts_that_cost_the_drafter_more_than_it_saves_are_a_loss(with_p
     trace = lengthened(short.header.fields(), short.requests(), 2000)
     advice = simlab.recommend(trace, NATIVE, "llamacpp", with_prefill=with_prefill)
     assert not advice.speculate and advice.speedup_with_prefill == 1
-    assert "0.94x over whole requests. It decodes at 1.46x" in advice.reason
+    assert "0.94x (0.93 to 0.95) over whole requests. It decodes at 1.46x" in advice.reason
 
 
 def test_the_speedup_leaves_out_the_prefill_that_stands_beside_it():

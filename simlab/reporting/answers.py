@@ -65,7 +65,7 @@ _FIDELITY_WARNINGS = {
 }
 
 
-class Answer(NamedTuple):
+class CaseAnswer(NamedTuple):
     """The answer of one case."""
 
     best: Entrant
@@ -160,13 +160,13 @@ def _details(ranking: Ranking) -> list[str]:
     return details
 
 
-def needs_datasets(answers: list[Answer]) -> bool:
+def needs_datasets(answers: list[CaseAnswer]) -> bool:
     """Whether some target was run on several data sets, so that a row has to name its own."""
     cases = [answer.best.case for answer in answers]
     return len({(case.model, case.dataset) for case in cases}) > len({case.model for case in cases})
 
 
-def answers_of(cases: list[Case]) -> list[Answer]:
+def answers_of(cases: list[Case]) -> list[CaseAnswer]:
     """Return each case's answer. Rivals stand together, the fastest first."""
     answers = []
     for together in rankings(cases):
@@ -180,5 +180,5 @@ def answers_of(cases: list[Case]) -> list[Answer]:
                 standing = "tie" if any(tie.case is best.case for tie in together.ties) else ""
                 lead = f"{together.best.speedup.value:.2f}, {'within' if standing else 'beyond'} noise"
                 details.insert(0, f"On this machine the drafter {together.best.case.drafter} is faster ({lead}).")
-            answers.append(Answer(best, _finding(best, len(own) == 1 or standing == "fastest"), details, standing))
+            answers.append(CaseAnswer(best, _finding(best, len(own) == 1 or standing == "fastest"), details, standing))
     return answers

@@ -10,7 +10,7 @@ from simlab.core.errors import public
 from simlab.core.files import OutputFolder, PathLike, atomic, guarded, head, read_text, write_text
 from simlab.core.notes import Note, announce
 from simlab.core.progress import progress_bar
-from simlab.reporting.answers import Answer, answers_of
+from simlab.reporting.answers import CaseAnswer, answers_of
 from simlab.reporting.cases import run_cases
 from simlab.reporting.cells import to_latex
 from simlab.reporting.experiment import Experiment, check_code_is_asked_for, experiment_of
@@ -49,7 +49,7 @@ def report_folder(out: PathLike, *, demo: bool = False) -> OutputFolder:
 
 class Written(NamedTuple):
     page: Path
-    answers: list[Answer]
+    answers: list[CaseAnswer]
     notes: list[Note]  # The page shows all of these.
 
 
@@ -78,7 +78,7 @@ def write_report(
     experiment: Experiment,
     folder: OutputFolder,
     progress: bool = False,
-    check: Callable[[Path, Answer], Check] | None = None,
+    check: Callable[[Path, CaseAnswer], Check] | None = None,
 ) -> Written:
     """Write the report into `folder`. `check` adds the demo's files to the folder that it is given."""
     full, several = experiment.full, len(experiment.traces) > 1 or len(experiment.hardware or ()) > 1

@@ -13,7 +13,7 @@ from simlab.core.files import PathLike, atomic, guarded, read_text
 from simlab.core.notes import announce
 from simlab.hardware.profile import load_profile
 from simlab.policies.traits import fixed_length
-from simlab.reporting.answers import Answer
+from simlab.reporting.answers import CaseAnswer
 from simlab.reporting.build import report_folder, write_report
 from simlab.reporting.cells import Cell, Table, number
 from simlab.reporting.experiment import experiment_of
@@ -62,12 +62,12 @@ def predicted_and_measured(run: dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _as_llamacpp(answer: Answer) -> str:
+def _as_llamacpp(answer: CaseAnswer) -> str:
     length = fixed_length(answer.best.setting)
     return answer.best.setting.spec if length is None else f"llamacpp:max={length},min=0,p_min=0"
 
 
-def _beside(answer: Answer, rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+def _beside(answer: CaseAnswer, rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     """Return the rows with the answer's own first, and what they say of it."""
     spec = _as_llamacpp(answer)
     rows = rows.sort_values("policy", key=lambda specs: specs != spec, kind="stable", ignore_index=True)
@@ -101,7 +101,7 @@ def _table(rows: pd.DataFrame) -> Table:
     return Table("measured", f"Speedup over plain decoding: {_SETUP}.", head, cells, rows)
 
 
-def _sweep(answer: Answer) -> pd.DataFrame:
+def _sweep(answer: CaseAnswer) -> pd.DataFrame:
     return answer.best.case.comparison.sweep.query("role != 'bound'")
 
 
@@ -117,7 +117,7 @@ def demo(out: PathLike) -> pd.DataFrame:
     run = json.loads(read_text(bundled.traces()[TRACE].with_suffix(".tune.json")))
     measured: dict[str, Any] = {}
 
-    def check(scratch: Path, answer: Answer) -> Check:
+    def check(scratch: Path, answer: CaseAnswer) -> Check:
         from simlab.reporting import plots
         from simlab.reporting.plots.style import as_bytes
 

@@ -7,7 +7,7 @@ from markupsafe import Markup, escape
 
 from simlab import __version__
 from simlab.core.notes import Note
-from simlab.reporting.answers import Answer, explained_policies, needs_datasets
+from simlab.reporting.answers import CaseAnswer, explained_policies, needs_datasets
 from simlab.reporting.cases import Case
 from simlab.reporting.cells import CODE, Table
 from simlab.reporting.diagnostics import job_of
@@ -83,7 +83,7 @@ def _prose(text: str) -> Markup:
 
 def page_of(
     experiment: Experiment,
-    answers: list[Answer],
+    answers: list[CaseAnswer],
     sections: list[Section],
     parts: list[Part],
     overall: Part,

@@ -147,7 +147,7 @@ def _may_be_one_machine(one: Profile, other: Profile, within: float = _REPEATS_W
     return is_alike and same_model(one.target, other.target) and one.tensor_parallel == other.tensor_parallel
 
 
-class _Offer(NamedTuple):
+class _OfferedProfile(NamedTuple):
     profile: Profile
     takers: list[Side]  # It is on offer to these sides, which have models.
     timed: list[Side]  # It says that it times their drafters.
@@ -161,9 +161,9 @@ class _Offer(NamedTuple):
         return side not in self.owners and any(map(side.rivals, self.owners))
 
 
-def _machines(offers: list[_Offer], within: float = _REPEATS_WITHIN) -> list[list[_Offer]]:
+def _machines(offers: list[_OfferedProfile], within: float = _REPEATS_WITHIN) -> list[list[_OfferedProfile]]:
     """Group the profiles by machine. A group that times a drafter twice is of several, which only equal times join."""
-    groups: list[list[_Offer]] = []
+    groups: list[list[_OfferedProfile]] = []
     for offer in offers:
         alike = (group for group in groups if offer.owners and group[0].owners)
         fits = (g for g in alike if all(_may_be_one_machine(offer.profile, one.profile, within) for one in g))
@@ -180,7 +180,7 @@ def _machines(offers: list[_Offer], within: float = _REPEATS_WITHIN) -> list[lis
     return machines
 
 
-def _machine_name(machine: list[_Offer], offers: list[_Offer]) -> str:
+def _machine_name(machine: list[_OfferedProfile], offers: list[_OfferedProfile]) -> str:
     names, device = dict.fromkeys(offer.profile.name for offer in machine), machine[0].profile.device
     is_telling = device and [offer for offer in offers if offer.profile.device == device] == machine
     return device if len(names) > 1 and is_telling else " + ".join(names)
@@ -195,7 +195,7 @@ def _how_to_time(side: Side | None = None) -> str:
     )
 
 
-def _check_told_apart(offers: list[_Offer]) -> None:
+def _check_told_apart(offers: list[_OfferedProfile]) -> None:
     """Refuse several costs on one machine, if one of them might be any rival's."""
     for offer in (offer for offer in offers if not offer.owners):
         rival = next((one for one, other in combinations(offer.takers, 2) if one.rivals(other)), None)
@@ -207,7 +207,7 @@ def _check_told_apart(offers: list[_Offer]) -> None:
                 )
 
 
-def _usable(side: Side, offers: list[_Offer]) -> list[_Offer]:
+def _usable(side: Side, offers: list[_OfferedProfile]) -> list[_OfferedProfile]:
     """Return the side's own profiles, and nobody's. With none of its own, it may borrow any but a rival's."""
     has_own = any(side in offer.owners for offer in offers)
     usable = [one for one in offers if side in one.owners or not (one.is_rivals(side) or (has_own and one.owners))]
@@ -223,13 +223,13 @@ def paired(sides: Sequence[Side], offered: Sequence[list[Profile]]) -> tuple[lis
     """Return the pricings of each side, out of the profiles that are on offer to it, and the caveats."""
     if len(sides) == 1:
         return [[Pricing(with_drafter_of(sides[0].trace.header, one), one.name) for one in offered[0]]], []
-    offers: list[_Offer] = []
+    offers: list[_OfferedProfile] = []
     for profile in (profile for profiles in offered for profile in profiles):
         if all(profile != offer.profile for offer in offers):
             takers = [side for side, profiles in zip(sides, offered) if side.method and profile in profiles]
-            offers.append(_Offer(profile, takers, _owners(profile, takers)))
+            offers.append(_OfferedProfile(profile, takers, _owners(profile, takers)))
     _check_told_apart(offers)
-    machines: dict[str, list[_Offer]] = {}
+    machines: dict[str, list[_OfferedProfile]] = {}
     for machine in _machines(offers):
         name = _machine_name(machine, offers)
         if any(offer.is_rivals(side) for offer in machines.get(name, ()) for side in machine[0].takers):

@@ -15,7 +15,7 @@ from simlab.drafters.base import Proposer
 from simlab.recording.models.growers import Grower
 from simlab.recording.models.model import Model, batched_kernels
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes
-from simlab.recording.models.readout import Readout, Scores, name_of
+from simlab.recording.models.readout import Readout, TokenScores, name_of
 from simlab.recording.models.sampling import Sampling
 from simlab.recording.models.session import Session
 from simlab.recording.plan import Item, Plan, Recorded, SupportOf
@@ -30,10 +30,10 @@ def as_block_sizes(block_size: BlockSizes) -> tuple[int, ...]:
     return tuple(dict.fromkeys(block_size)) if isinstance(block_size, Sequence) else (block_size,)
 
 
-def made_up_scores(vocab_size: int, hidden_size: int, device: str) -> Scores:
-    """Return Scores of two rows that differ."""
+def made_up_scores(vocab_size: int, hidden_size: int, device: str) -> TokenScores:
+    """Return TokenScores of two rows that differ."""
     steps = (torch.arange(2.0 * size, device=device).view(2, size) for size in (vocab_size, hidden_size))
-    return Scores(*(values.sin() + 0.5 for values in steps))
+    return TokenScores(*(values.sin() + 0.5 for values in steps))
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ class ModelDrafter(ABC):
         given = self.settings
         return Readout(self.target.vocab_size, given.keep_top, given.draft_logits, given.signals, self.example_scores)
 
-    def example_scores(self) -> Scores:
-        """Return made-up Scores of two rows, with the drafter's sizes. A model's weights need not be loaded."""
+    def example_scores(self) -> TokenScores:
+        """Return made-up TokenScores of two rows, with the drafter's sizes. A model's weights need not be loaded."""
         return made_up_scores(self.target.vocab_size, self.model.hidden_size, self.model.device)
 
     def header_fields(self) -> dict[str, Any]:
@@ -156,7 +156,7 @@ class ModelDrafter(ABC):
         readout, given = self.readout, self.settings
         if not (given.draft_logits or given.signals):
             return {}
-        scores = Scores(*(part[:1] for part in self.example_scores() if part is not None))
+        scores = TokenScores(*(part[:1] for part in self.example_scores() if part is not None))
         token = scores.logits.argmax(-1)
 
         def draft_logits() -> None:

@@ -16,7 +16,7 @@ from simlab.recording.models.caches import State
 from simlab.recording.models.growers import Grower, ModelGrower
 from simlab.recording.models.model import Model
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes, model_probes
-from simlab.recording.models.readout import DraftColumns, Readout, Scores
+from simlab.recording.models.readout import DraftColumns, Readout, TokenScores
 from simlab.recording.models.sampling import Sampling, draw
 from simlab.recording.models.session import LengthTrial, Session
 from simlab.recording.models.tree import TreeAttention, branch_limit, tree_fits, trunk_of
@@ -102,7 +102,7 @@ def _spine(
         yield branches
 
 
-def _extend(branches: list[_Branch], scores: Scores, plan: Plan, readout: Readout) -> None:
+def _extend(branches: list[_Branch], scores: TokenScores, plan: Plan, readout: Readout) -> None:
     """Add one token to each branch."""
     probs = plan.sampling.draft_distribution(scores.logits)
     sampled = plan.sampling.samples_drafts

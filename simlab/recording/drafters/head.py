@@ -22,7 +22,7 @@ from simlab.recording.models.heads.base import Head, OnePassHead
 from simlab.recording.models.heads.drafting import HeadSession, Rows, TappedSession, head_session
 from simlab.recording.models.model import Model, batched_layers
 from simlab.recording.models.probes import Probe, ProbeKey, ProbeSizes, filler_tokens
-from simlab.recording.models.readout import DraftColumns, Readout, Scores
+from simlab.recording.models.readout import DraftColumns, Readout, TokenScores
 from simlab.recording.models.sampling import Sampling, draw
 from simlab.recording.models.session import Session
 from simlab.recording.plan import Item, Plan, Recorded, Support, SupportOf
@@ -67,7 +67,7 @@ class _ProposalRecorder:
 
     def _extend(self, rows: Rows, starts: list[int]) -> torch.Tensor:
         """Add one token to the proposal from each of `starts`, and return those tokens."""
-        head, scores = self.session.head, Scores(self.readout.logits(rows.logits), rows.hidden)
+        head, scores = self.session.head, TokenScores(self.readout.logits(rows.logits), rows.hidden)
         probs = self.plan.sampling.draft_distribution(scores.logits)
         if not self.proposals[starts[0]]["draft"]:
             for at, rank in zip(starts, self.readout.ranks(scores, [self.item.output[at] for at in starts])):
@@ -125,7 +125,7 @@ class HeadProposer(Proposer):
         rows = session.begin(width=self._width)
         while True:
             self.passes = session.passes
-            scores = Scores(self._readout.logits(rows.logits), rows.hidden)
+            scores = TokenScores(self._readout.logits(rows.logits), rows.hidden)
             token, signals, probs = self._readout.draft_one(scores, self._sampling, self._random, wanted)
             signals |= {name: float(values) for name, values in rows.signals.items() if name in wanted}
             yield Proposal(int(token), signals, None if probs is None else head.over_target_ids(probs)[0])
@@ -204,7 +204,7 @@ class HeadDrafter(ModelDrafter):
         # The head is looked up anew each time, as unloading replaces it.
         return replace(super().readout, target_ids=lambda columns: self.head.target_ids(columns))
 
-    def example_scores(self) -> Scores:
+    def example_scores(self) -> TokenScores:
         return made_up_scores(self.target.vocab_size, self.head.lm_head.in_features, self.model.device)
 
     def header_fields(self) -> dict[str, Any]:

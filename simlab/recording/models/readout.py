@@ -45,7 +45,7 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-class Scores(NamedTuple):
+class TokenScores(NamedTuple):
     """What the drafter gives for the next token of each of some drafts."""
 
     logits: torch.Tensor  # The shape is [rows, the drafter's vocabulary].
@@ -72,8 +72,8 @@ class Readout:
     keep_top: int = 0
     draft_logits: Callable[..., Any] | None = None
     signals: Callable[..., Any] | None = None
-    # This gives Scores of the drafter's sizes with made-up values, which show what signals the function has.
-    example: Callable[[], Scores] | None = None
+    # This gives TokenScores of the drafter's sizes with made-up values, which show what signals the function has.
+    example: Callable[[], TokenScores] | None = None
     target_ids: Callable[[torch.Tensor], torch.Tensor] = lambda columns: columns
 
     @cached_property
@@ -83,7 +83,7 @@ class Readout:
             return {}
         with torch.inference_mode():
             scores = self.example()
-            first = Scores(*(part[:1] for part in scores if part is not None))
+            first = TokenScores(*(part[:1] for part in scores if part is not None))
             values, alone = (self.own_signals(some, some.logits.argmax(-1)) for some in (scores, first))
         for name in values:
             if (
@@ -135,22 +135,24 @@ class Readout:
             raise SimlabError(f"draft_logits must return a tensor of the shape that it gets, here {[*given.shape]}.")
         return changed if changed.shape == logits.shape else changed[:, self._column_ids(logits)]
 
-    def scores(self, model: Model, run: Callable[[], torch.Tensor], wanted: Container[str] | None = None) -> Scores:
-        """Return the Scores of `run`, which gives a draft model's logits. By default all the signals are `wanted`."""
+    def scores(
+        self, model: Model, run: Callable[[], torch.Tensor], wanted: Container[str] | None = None
+    ) -> TokenScores:
+        """Return the scores of `run`, which gives a draft model's logits. By default all the signals are `wanted`."""
         if not any(wanted is None or name in wanted for name in self.own_widths):
-            return Scores(self.logits(run().flatten(0, -2)))
+            return TokenScores(self.logits(run().flatten(0, -2)))
         with _inputs_of(model.module.get_output_embeddings()) as inputs:
             raw = run().flatten(0, -2)
         if not inputs:
             raise SimlabError(f"'{model.name}' does not call its output layer, so its hidden state cannot be read.")
-        return Scores(self.logits(raw), torch.cat(inputs)[-len(raw) :])
+        return TokenScores(self.logits(raw), torch.cat(inputs)[-len(raw) :])
 
     @cached_property
     def _parameters(self) -> list[str]:
         assert self.signals
         return list(inspect.signature(getattr(self.signals, "forward", self.signals)).parameters)
 
-    def own_signals(self, scores: Scores, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+    def own_signals(self, scores: TokenScores, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
         """Return the user's signals of these drafted `tokens`, each as [rows] or [rows, numbers]."""
         assert self.signals and scores.hidden is not None
         named = {"tokens": tokens.clone()} if "tokens" in self._parameters else {}
@@ -179,7 +181,7 @@ class Readout:
         values, filler = (top.values, 0) if name == "top_probs" else (self._column_ids(probs)[top.indices], -1)
         return torch.nn.functional.pad(values, (0, self.keep_top - values.shape[-1]), value=filler)
 
-    def describe(self, scores: Scores, probs: torch.Tensor, columns: torch.Tensor) -> DraftColumns:
+    def describe(self, scores: TokenScores, probs: torch.Tensor, columns: torch.Tensor) -> DraftColumns:
         """Return the tokens at these `columns` of `probs`, with all the signals that a trace keeps."""
         signals = {name: self._plain_signal(name, probs, columns) for name in self._plain_widths}
         if self.draft_logits and signals["confidence"].isnan().any():
@@ -193,14 +195,14 @@ class Readout:
                 raise SimlabError(f"The signal '{name}' is missing or not finite for some of the drafted tokens.")
         return {"draft": tokens.tolist(), **{name: signals[name].tolist() for name in self.widths}}
 
-    def ranks(self, scores: Scores, tokens: list[int]) -> list[int]:
+    def ranks(self, scores: TokenScores, tokens: list[int]) -> list[int]:
         """Return how many tokens the drafter puts above each of these. One that it cannot draft comes last."""
         logits = self._by_target_ids(scores.logits)
         theirs = logits.gather(-1, torch.tensor(tokens, device=logits.device)[:, None])
         return torch.where(theirs[:, 0] > -math.inf, (logits > theirs).sum(-1), self.vocab_size).tolist()
 
     def draft_one(
-        self, scores: Scores, sampling: Sampling, random: np.random.Generator, wanted: Container[str]
+        self, scores: TokenScores, sampling: Sampling, random: np.random.Generator, wanted: Container[str]
     ) -> tuple[torch.Tensor, dict[str, Any], torch.Tensor | None]:
         """Draft one live token. A live run is timed, so nothing unneeded is computed.
 

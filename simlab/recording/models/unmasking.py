@@ -10,7 +10,7 @@ from simlab.core.errors import SimlabError
 from simlab.core.limits import MAX_DRAFT_TOKENS
 from simlab.recording.models.caches import new_cache
 from simlab.recording.models.model import Model
-from simlab.recording.models.readout import DraftColumns, Readout, Scores
+from simlab.recording.models.readout import DraftColumns, Readout, TokenScores
 from simlab.recording.models.session import PREFILL_TOKENS
 from simlab.recording.models.tree import TreeAttention, trunk_of
 
@@ -67,7 +67,7 @@ class Unmasker:
         return self.readout.logits(logits.flatten(0, -2)).float().softmax(-1).unflatten(0, logits.shape[:-1])
 
     def _reveal(self, rows: list[int], columns: list[int], probs: torch.Tensor) -> None:
-        revealed = self.readout.describe(Scores(probs), probs, probs.argmax(-1))
+        revealed = self.readout.describe(TokenScores(probs), probs, probs.argmax(-1))
         for index, (row, column) in enumerate(zip(rows, columns)):
             self._windows[row, column] = revealed["draft"][index]
             ahead, draft = self._ahead[row], self.drafts[row]

@@ -42,19 +42,19 @@ def named_at(name: str, values: dict[str, Any]) -> str:
     return f"{name} ({', '.join(f'{key}={value:.10g}' for key, value in values.items())})" if values else name
 
 
-class _Priced(NamedTuple):
+class _CostPoint(NamedTuple):
     pricing: Pricing
     costs: dict[str, float]  # These are its values of the costs that the sweep varies.
 
 
 def priced_at(
     sides: list[Side], hardware: Hardware, costs: dict[str, list[Any]]
-) -> tuple[list[list[_Priced]], list[Note]]:
+) -> tuple[list[list[_CostPoint]], list[Note]]:
     """Return each side's pricings at each combination of the costs, and the caveats."""
     given, read = several(hardware), cache(load_profile)  # Each file is read once. A device depends on the trace.
     found = [[estimated_on(one, side.trace.header) for one in given] for side in sides]
     loaded = [[read(fspath(one)) if isinstance(one, str | PathLike) else one for one in own] for own in found]
-    priced: list[list[_Priced]] = [[] for _ in sides]
+    priced: list[list[_CostPoint]] = [[] for _ in sides]
     notes = []
     for draft_ms, target_ms, *others in product(*costs.values()):
         varied = {key: at for key, at in zip(costs, (draft_ms, target_ms, *others)) if len(costs[key]) > 1}
@@ -63,7 +63,7 @@ def priced_at(
         notes += caveats
         for own, (profile, machine, shared) in ((own, one) for own, its in zip(priced, pricings) for one in its):
             profile = what_if(profile, *others).model_copy(update={"name": named_at(profile.name, varied)})
-            own.append(_Priced(Pricing(profile, named_at(machine, varied), shared), varied))
+            own.append(_CostPoint(Pricing(profile, named_at(machine, varied), shared), varied))
     return priced, notes
 
 
@@ -74,12 +74,12 @@ class SweepRun(NamedTuple):
     trace: Trace
     options: Options
     settings: list[Setting] | None  # None stands for the usual ones.
-    priced: list[_Priced]
+    priced: list[_CostPoint]
     outputs: str  # This names the first trace that has the same target and outputs.
 
 
 def runs_of(
-    sides: dict[str, Side], priced: dict[str, list[_Priced]], cases: list[Options], settings: list[Setting] | None
+    sides: dict[str, Side], priced: dict[str, list[_CostPoint]], cases: list[Options], settings: list[Setting] | None
 ) -> Iterator[SweepRun]:
     """Yield each trace under each case. A policy that picks its drafters takes the traces of one output together."""
     groups, picking = same_outputs(sides), [one for one in settings or () if own_hook(type(one), PICK_HOOK)]
@@ -92,7 +92,7 @@ def runs_of(
             traces = {one: sides[one].trace for one in groups[first]}
             stack, pricings = team_of(traces, [[one.pricing for one in priced[member]] for member in traces])
             costs = {one.pricing.machine: one.costs for one in priced[first]}
-            team = [_Priced(pricing, costs[pricing.machine]) for pricing in pricings]
+            team = [_CostPoint(pricing, costs[pricing.machine]) for pricing in pricings]
             yield SweepRun("+".join(traces), traces[first], replace(case, drafter=stack), picking, team, first)
 
 
