@@ -278,3 +278,18 @@ def test_boxes_that_share_a_path_are_each_drawn_in_their_place(count):
     (canvas := FigureCanvasAgg(figure)).draw()
     dark = (np.asarray(canvas.buffer_rgba())[..., 0] < 128).sum(0)
     assert dark.tolist() == [*heights, *[0] * (500 - count)]
+
+
+@pytest.mark.parametrize(
+    ("doubt", "ends"),
+    [
+        ({"spread": {"target": 0.1}}, (28.5, 31.5)),
+        # Its rise of 10 ms may be half or twice that, and a round may differ from a pass by 5% of a step.
+        ({"spread": {"curve": 1.0}, "verify_estimated": True}, (24, 41)),
+    ],
+)
+def test_a_verify_curve_shows_its_range_and_says_if_it_is_estimated(doubt, ends):
+    profile = simlab.Profile(target_ms=20.0, verify_ms={2: 22.0, 5: 30.0}, **doubt)
+    ax = plots.verify_curve(profile, Figure().add_subplot())
+    assert ax.collections[0].get_segments()[-1][:, 1] == pytest.approx(ends)
+    assert ("estimated" in ax.get_ylabel()) == profile.verify_estimated

@@ -177,7 +177,7 @@ def test_the_ranges_are_a_sweeps_and_at_other_costs_hold_a_sweeps(report, visit,
         rows = run.json(*shlex.split(command_of(explorer))[1:])["rows"]
         texts = explorer.locator(".lengths td:nth-child(3)").all_text_contents()
         for line in explorer.locator(".finding .line").all_inner_texts():
-            assert re.search(r"\d to \d|if these times hold|does not pay", line)
+            assert re.search(r"\d to \d|if these times hold|pay at these costs", line)
         assert explorer.locator(".curve .range").count() == len(texts)
         for row, text in zip((row for row in rows if row["role"] == "static"), texts, strict=True):
             ends = [float(end) for end in re.findall(r"[\d.]+", text)] or [row["speedup"]] * 2

@@ -376,3 +376,17 @@ def test_data_sets_stand_side_by_side_only_where_that_fills_the_table():
 def test_a_caveats_code_is_set_as_code_in_latex():
     table = Table("t", "A.", ["Name"], [[Cell("a")]], pd.DataFrame(), notes=[Note("x", "'a' lacks `my_key`.")])
     assert r"`a' lacks \texttt{my\_key}." in to_latex(table)
+
+
+@pytest.mark.parametrize(("spread", "verdict"), [(0.0, "does not pay"), (1.0, "may or may not pay")])
+def test_a_loss_is_only_claimed_where_the_range_rules_out_a_gain(live, run, write, no_figures, spread, verdict):
+    draft_ms = 12 if spread else 40
+    path = write(
+        "slow.toml", f"target_ms = 10\ndraft_ms = {draft_ms}\nverify_ms = {{ 4 = 10 }}\nspread.drafter = {spread}\n"
+    )
+    comparison = simlab.compare(live, "static:k=1..3", path)
+    best = comparison.methods.query("is_best").iloc[0]
+    assert best["speedup"] < 1 and (best["speedup_high"] > 1.05) == bool(spread)
+    assert comparison.verdict.startswith(f"Speculation {verdict} here")
+    printed = run("report", LIVE, "--hardware", path, "--policy", "static:k=1..3", "--out", "report").stdout
+    assert printed.startswith(f"Speculation {verdict} here")

@@ -52,7 +52,8 @@ def _summary(profile: Any) -> str:
         text += " No pass over several tokens is timed."
     else:
         verify_ms = float(profile.verify(_USUAL_WIDTH)) + (_USUAL_WIDTH - 1) * profile.verify_token_ms
-        text += f" A pass over {_USUAL_WIDTH} tokens takes {verify_ms / profile.target_ms:.2f} times as long."
+        takes = "is estimated to take" if profile.verify_estimated else "takes"
+        text += f" A pass over {_USUAL_WIDTH} tokens {takes} {verify_ms / profile.target_ms:.2f} times as long."
     if profile.draft_ms is None:
         return f"{text} No drafter's pass is timed."
     return f"{text} The drafter's pass takes {profile.draft_ms:.4g} ms."

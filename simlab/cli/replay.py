@@ -29,14 +29,11 @@ _WINS = {
 
 def verdict_text(row: Any) -> str:
     """Say whether a setting beats plain decoding across its whole range."""
-    from simlab.simulation.choice import Candidate, choose
+    from simlab.simulation.choice import verdict_words
 
     if row.get("role") == "bound":
         return "the oracle is a bound, which no policy can run"
-    verdict = choose([Candidate(None, row["speedup"], row["speedup_low"], row["speedup_high"])]).verdict
-    return {"pays": "speculation pays", "loses": "speculation does not pay", "open": "speculation may or may not pay"}[
-        verdict
-    ]
+    return f"speculation {verdict_words(row)}"
 
 
 def _facts(row: dict[str, Any], with_prefill: bool) -> dict[str, str]:

@@ -9,6 +9,7 @@ from simlab.policies import Setting
 from simlab.policies.fields import value_text
 from simlab.policies.traits import fixed_length, role_of
 from simlab.reporting.cases import Case
+from simlab.simulation.choice import verdict_words
 from simlab.simulation.statistics.resampling import Estimate, best_and_ties
 from simlab.simulation.sweeps.results import surer_row
 
@@ -118,8 +119,8 @@ def _finding(best: Entrant, leads: bool) -> str:
     spread = f", in a range of {low} to {high}" if low != high else ", if the profile's times hold"
     if row["speedup"] <= 1:
         return (
-            f"Speculation does not pay here. The best choice, {choice}, runs at {value} times the speed of plain "
-            f"decoding{spread}."
+            f"Speculation {verdict_words(row)} here. The best choice, {choice}, runs at {value} times the speed of "
+            f"plain decoding{spread}."
         )
     lead = "The fastest" if leads else "The best of this case"
     return f"{lead} is {choice}. It runs {value} times as fast as plain decoding{spread}."

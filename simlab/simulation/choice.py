@@ -56,6 +56,12 @@ class Choice(NamedTuple):
         return self.verdict == "pays"
 
 
+def verdict_words(row: Any) -> str:
+    """Say whether a result's row beats plain decoding across its whole range, in words that follow "speculation"."""
+    verdict = choose([Candidate(None, row["speedup"], row["speedup_low"], row["speedup_high"])]).verdict
+    return {"pays": "pays", "loses": "does not pay", "open": "may or may not pay"}[verdict]
+
+
 def fastest_first(speedups: Iterable[float]) -> np.ndarray:
     """Return the indices of these speedups in descending order. The first of equals leads, and NaN comes last."""
     values = np.nan_to_num(np.asarray(speedups, float), nan=-np.inf)

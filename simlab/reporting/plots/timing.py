@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from simlab.core.errors import SimlabError
 from simlab.hardware.profile import Profile
+from simlab.hardware.target_passes import FIGURE, HIGH, LOW, WIDTHS, Conditions, TargetPasses
 from simlab.reporting.plots.style import (
     BLUE,
     HARD,
@@ -67,14 +68,17 @@ def timeline(data: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def verify_curve(profile: Profile, ax: Axes | None = None, widest: int = 32) -> Axes:
-    """Draw the time of the target's pass against the tokens that each request has in it."""
-    ax = axes(ax, "Tokens in the pass", f"Milliseconds{' (estimated)' if profile.basis == 'estimated' else ''}", True)
+    """Draw the time of the target's pass against the tokens that each request has in it, with its range."""
+    is_estimated = profile.basis == "estimated" or profile.verify_estimated
+    ax = axes(ax, "Tokens in the pass (whiskers are the range)", f"Milliseconds{' (estimated)' * is_estimated}", True)
     curves = {1: profile, **{size: level for size, level in profile.batch.items() if level.verify_ms}}
     for index, (size, level) in enumerate(curves.items()):
-        widths = np.array(sorted({1, *(width for width in level.verify_ms if width <= widest)}))
-        times = level.verify(widths)
-        spread = times * profile.spread.get("target", 0) / 2
-        ax.errorbar(widths, times, spread, label=f"batch {size}" if len(curves) > 1 else "target", **series(index))
+        widths = np.array(sorted({1, *(width for width in level.verify_ms if width <= min(widest, len(WIDTHS)))}))
+        step = TargetPasses(profile, Conditions(size), {}).step()
+        ranged_ms = step.plain_ms[:, None] + step.added_ms[:, widths - 1]
+        whiskers_ms = abs(ranged_ms[[LOW, HIGH]] - ranged_ms[FIGURE])
+        label = f"batch {size}" if len(curves) > 1 else "target"
+        ax.errorbar(widths, level.verify(widths), whiskers_ms, label=label, **series(index))
     ax.axhline(profile.target_ms, color="0.4", linestyle=":", label="flat formula")
     if profile.draft_ms is not None:
         ax.axhline(profile.draft_ms, color="black", linestyle="--", linewidth=0.8, label="drafter's pass")

@@ -172,7 +172,7 @@ class Explorer {
     const winner = this.data.profiles[this.start.profile].winner;
     if (!this.isReported && this.data.reads_costs.includes(winner)) about.push(`The report's choice, ${winner}, reads the costs, so it cannot be priced again here.`);
     if (before && this.isMoved) about.push(`On the present hardware, the best fixed length is ${before.length}, at ${times(before.speedup)} (${rangeText(before)}).`);
-    if (leaders[0].speedup <= 1) lines.unshift(["Speculation does not pay at these costs."]);
+    if (leaders[0].speedup <= 1) lines.unshift([`Speculation ${leaders[0].high <= 1 ? "does not" : "is not expected to"} pay at these costs.`]);
     this.find(".finding").replaceChildren(...lines.map((line) => element("span", "line", ...line)));
     this.find(".about").textContent = about.join(" ");
   }

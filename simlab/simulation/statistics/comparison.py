@@ -11,6 +11,7 @@ from simlab.core.notes import Note, announce
 from simlab.hardware.profile import Profile, ProfileLike, load_profile
 from simlab.policies import Setting
 from simlab.policies.specs import Policies
+from simlab.simulation.choice import verdict_words
 from simlab.simulation.named_devices import on_device
 from simlab.simulation.options import Options
 from simlab.simulation.statistics.entrants import (
@@ -246,7 +247,8 @@ def _verdict(families: pd.DataFrame, prompts: int) -> tuple[str, str | None]:
     if prompts < 2:
         return f"One prompt cannot show what is noise; on it, {top.policy} reaches {top.speedup:.2f}x{ending}", None
     if top.speedup <= 1:
-        return f"Speculation does not pay here: the best policy, {top.family}, runs at {top.speedup:.2f}x{ending}", None
+        runs = f"the best policy, {top.family}, runs at {top.speedup:.2f}x"
+        return f"Speculation {verdict_words(top)} here: {runs}{ending}", None
     if top.speedup_ci_low <= 1:
         ending = f"; the gain over plain decoding is itself within noise{ending}"
     elif top.speedup_low <= 1:
