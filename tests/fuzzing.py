@@ -255,6 +255,11 @@ def read_trace(path):
     return [simlab.replay(trace, policy, compiled=False, **TIMES).summary for policy in policies] or trace
 
 
+def read_vocabulary(path):
+    request = {"id": "1", "prompt": [1], "output": [1, 2], "draft": [1, 30]}
+    return simlab.cut_vocabulary(simlab.Trace.from_requests({"kind": "autoregressive"}, [request]), path)
+
+
 def read_gguf(path):
     model = Gguf.read(path)
     assert all(type(token) is int for token in (*model.eos, model.vocab_size or 0))
@@ -499,6 +504,7 @@ def groups():
         + written(simlab.read_prompts, "p.txt.lz4", pa.compress(b"One\nTwo\n", "lz4", asbytes=True))
         + written(read_imported, "log.csv", table.encode("utf-16")),
         "traces": stored(read_trace, "format-1/*.jsonl", "format-1/*.parquet"),
+        "vocabularies": written(read_vocabulary, "ids.txt", "token_id\n1\n2\n30\n", "[1, 2, 30]"),
         "gguf": written(read_gguf, "model.gguf", gguf_header()),
         "help": written(read_help, "llama-server", HELP + "version: 9222 (abc)\n"),
         "arrivals": written(simlab.read_arrivals, "times.txt", "Times\n0\n0.5\n2\n", "id;arrival_ms\na;0\nb;1,5\n")

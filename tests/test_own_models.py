@@ -298,11 +298,20 @@ def test_a_smaller_vocabulary_has_the_rounds_of_a_real_recording(models, seed):
         simlab.replay(what_if, "confidence", **FLAT)
 
 
-def test_a_vocabulary_may_be_an_array_or_a_mask(models):
+def test_a_vocabulary_may_be_an_array_a_mask_or_a_file_but_no_table(models, write):
     whole, ids = simlab.record(*models.pair(), PROMPTS[:2], keep_top=24, **SHORT), torch.arange(24)
-    forms = (14, ids.numpy()[14], ids[:14], ids < 14, ids.numpy() < 14)
+    forms = (14, ids.numpy()[14], ids[:14], ids < 14, ids.numpy() < 14, (ids < 14).int())
+    texts = [
+        "\ufeffTop 14 ids\r\n\r\ntoken_id\r\n" + "\r\n".join(map(str, range(14))),
+        str([*range(14)]),
+        "1\n" * 14 + "0",
+    ]
+    forms += tuple(write(f"{number}.txt", text) for number, text in enumerate(texts))
     first, *others = (list(simlab.cut_vocabulary(whole, form).requests()) for form in forms)
-    assert others == [first] * 4
+    assert others == [first] * 8
+    for table in ("id,count\n4,900\n7,20\n5,11\n", "7\n1,024\n5\n"):
+        with pytest.raises(simlab.SimlabError, match="several columns, or marks between thousands"):
+            simlab.cut_vocabulary(whole, write("table.csv", table))
 
 
 def test_a_heads_smaller_vocabulary_is_right_or_says_what_it_guessed(run, write, monkeypatch):

@@ -5,6 +5,7 @@ it drafts after a token that has changed was never recorded, and neither are its
 """
 
 from collections.abc import Iterable
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from simlab.traces.trace import Trace, TraceLike, load_trace
 
 _MOST_GUESSED = 0.02  # Each guess can cost a round some tokens, so a what-if with a larger share of them is refused.
 _UNKNOWN = 2**31 - 1  # This id stands for a token that is not known, and is taken to be wrong.
+_TABLE_COLUMNS = (2, 3)  # Such short lines are rows of a table, as of ids and counts, and not a wrapped list.
 _DROPPED_KEYS = ("signals", "own_signals", "trees", "shard")
 
 
@@ -70,16 +72,31 @@ class _Cut:
         return cut | {"narrower": {width: self.proposals(one, cut["output"], None) for width, one in narrower.items()}}
 
 
+def _is_heading(words: list[str]) -> bool:
+    return not words[0].lstrip("+-")[:1].isdecimal() and 2 * sum(map(str.isdecimal, words)) <= len(words)
+
+
+def _numbers_in(path: PathLike) -> list[int]:
+    """Read a list of numbers, below any title or heading."""
+    rows = [line.translate(str.maketrans('[],;"', "     ")).split() for line in read_text(path).splitlines()]
+    rows = list(dropwhile(_is_heading, filter(None, rows)))
+    if len(rows) > 2 and max(map(len, rows)) in _TABLE_COLUMNS:
+        raise SimlabError(
+            f"{path} has several columns, or marks between thousands. Keep only the ids, one on each line."
+        )
+    return [count(word, "a token id", str(path)) for row in rows for word in row]
+
+
 def _ids(vocabulary: int | Iterable[int] | PathLike) -> set[int]:
     if isinstance(vocabulary, int | np.integer):
         return set(range(min(int(vocabulary), 2**22)))
     if isinstance(vocabulary, Iterable) and not isinstance(vocabulary, str):
-        tokens = vocabulary.tolist() if hasattr(vocabulary, "tolist") else list(vocabulary)
-        if all(isinstance(token, bool) for token in tokens):
-            return {token for token, is_kept in enumerate(tokens) if is_kept}
-        return {count(int(token), "a token id", "The vocabulary") for token in tokens}
-    words = read_text(vocabulary).translate(str.maketrans("[],;", "    ")).split()
-    return {count(word, "a token id", str(vocabulary)) for word in words}
+        given = vocabulary.tolist() if hasattr(vocabulary, "tolist") else vocabulary
+        numbers = [count(int(number), "a token id", "The vocabulary") for number in given]
+    else:
+        numbers = _numbers_in(vocabulary)
+    is_mask = len(numbers) > 2 and max(numbers) <= 1
+    return set(np.flatnonzero(numbers).tolist() if is_mask else numbers)
 
 
 @public
