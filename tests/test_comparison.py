@@ -8,11 +8,13 @@ from scipy import stats
 
 import simlab
 from simlab.policies import BUILT_IN
+from simlab.policies.fitting import folds_of
 from simlab.simulation.choice import fastest_first
 from simlab.simulation.statistics.entrants import entrants
 from simlab.simulation.statistics.resampling import HeldOut, Resampler, best_and_ties
 from simlab.simulation.student import student_t
 from simlab.simulation.sweeps.folds import in_folds
+from simlab.traces.trace import all_prompt_keys
 
 STEEP = simlab.Profile(draft_ms=1.0, target_ms=10.0, verify_ms={4: 11.0, 5: 25.0, 6: 27.0})
 
@@ -144,6 +146,26 @@ def test_more_samples_of_the_same_prompts_do_not_narrow_an_interval(live):
     header, (request,) = random_requests(0, count=1)
     samples = simlab.Trace.from_requests(header, [request | {"id": name} for name in "abc"])
     assert simlab.compare(samples, "static", A6000).verdict.startswith("One prompt")
+
+
+@pytest.mark.parametrize("first", ["", "/1"])
+def test_later_turns_of_the_same_chats_narrow_no_interval_and_stay_in_their_fold(live, first):
+    def in_turns(request):
+        yield request | {"id": request["id"] + first}
+        for turn in range(2, 6):
+            yield request | {"id": f"{request['id']}/{turn}", "turn": turn, "prompt": [turn, *request["prompt"][1:]]}
+
+    chats = [list(in_turns(request)) for request in live.requests()]
+    trace = simlab.Trace.from_requests(live.header, sum(chats, []))
+    once, often = (simlab.compare(one, "confidence:threshold=0.2/0.5", A6000) for one in (live, trace))
+    columns = ["speedup", "speedup_ci_low", "speedup_ci_high", "over_static_low"]
+    assert np.allclose(once.methods[columns], often.methods[columns])
+    (setting,) = in_folds([simlab.parse_policy("disco")], trace, simlab.Options())
+    folds = np.array([folds_of(setting).fold_of[key] for key in all_prompt_keys(trace).tolist()]).reshape(-1, 5)
+    assert (folds == folds[:, :1]).all() and len(set(folds[:, 0])) == 5
+    halves = [{request["id"].split("/")[0] for request in half.requests()} for half in trace.split()]
+    assert not halves[0] & halves[1]
+    assert len(simlab.Trace.from_requests(live.header, chats[0]).split(0.4)[0]) == 2  # One chat is split by its turns.
 
 
 def test_the_range_of_fidelity_and_the_95_interval_have_names_of_their_own(usual):

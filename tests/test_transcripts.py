@@ -12,6 +12,7 @@ from conftest import A6000, as_saved
 
 import simlab
 from simlab.core.chat_format import ChatFormat
+from simlab.traces.trace import chat_keys
 
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -59,6 +60,13 @@ def turns(path, folder, **options):
     (trace,) = simlab.import_logs(path, tokenizer=folder, **options).values()
     decode = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).decode
     return [(decode(r["prompt"], False), decode(r["output"], False)) for r in trace.requests()]
+
+
+def test_the_turns_of_a_chat_count_as_one_prompt(model, write):
+    chats = [{"messages": [{"role": "system", "content": name}, *MESSAGES]} for name in "abc"]
+    (trace,) = simlab.import_logs(write("chats.jsonl", chats), tokenizer=model()).values()
+    keys = chat_keys(trace).reshape(3, 2)
+    assert (keys[:, 0] == keys[:, 1]).all() and len(set(keys[:, 0])) == 3
 
 
 def test_an_agents_turns_are_what_transformers_renders(model, write):

@@ -28,7 +28,7 @@ from simlab.simulation.sweeps.results import caveats_of
 from simlab.simulation.sweeps.running import score_trace
 from simlab.simulation.sweeps.workers import workers
 from simlab.traces import Trace
-from simlab.traces.trace import all_prompt_keys
+from simlab.traces.trace import chat_keys
 
 _LONGEST = 16  # No longer draft is searched.
 _TIE_WITHIN = 0.02  # A setting this close to the best is a near-tie, however sure the difference is.
@@ -178,7 +178,7 @@ class Replayed(Evidence):
             for spec, (speedup, low, high), drafted in zip(self._places, ranges, whole["drafted"])
         ]
         assert scores.request_ms is not None
-        self._resampler = Resampler(len(trace), options.seed, prompts=all_prompt_keys(trace))
+        self._resampler = Resampler(len(trace), options.seed, prompts=chat_keys(trace))
         self._plain_ms, *self._totals_ms = self._resampler.totals(scores.request_ms[[0, *rows], 0]).T
 
     def _figures_of(self, candidate: Candidate) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from simlab.simulation.sweeps.results import parameter_column, table_of
 from simlab.simulation.sweeps.running import score_trace
 from simlab.simulation.sweeps.workers import workers
 from simlab.traces import Trace
-from simlab.traces.trace import all_prompt_keys
+from simlab.traces.trace import chat_keys
 
 _SAMPLE_TOKENS = 32_000
 _FEWEST_DRAWS = 100  # With this many, a kind of request that holds 5% of the tokens is missed once in 170 times.
@@ -74,7 +74,7 @@ def screened(trace: Trace, entered: Entrants, profiles: list[Profile], options: 
         return entered
     table, resampler = (
         table_of(scores, trace.name),
-        Resampler(len(sample), options.seed, prompts=all_prompt_keys(sample)),
+        Resampler(len(sample), options.seed, prompts=chat_keys(sample)),
     )
     goes_on = table["policy"].iloc[: len(answered)].isin(given).to_numpy(copy=True)
     # A setting with no cap may draft past the recording in another request, so none is dropped for losing to one.

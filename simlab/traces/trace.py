@@ -160,10 +160,10 @@ class Trace:
         return self.take([row for row, request in enumerate(requests) if keep(request)], name)
 
     def split(self, share: float = 0.5, seed: int = 0) -> tuple["Trace", "Trace"]:
-        """Return a random `share` of the prompts, and the rest. Requests with the same prompt stay together."""
+        """Return a random `share` of the prompts, and the rest. Those of one prompt or one chat stay together."""
         if not 0 < share < 1:
             raise SimlabError(f"The share to split off must lie between 0 and 1, but is {share}.")
-        keys = all_prompt_keys(self)
+        keys = chat_keys(self)
         prompts = drawn_prompts(keys, seed)
         if len(prompts) < 2:
             raise SimlabError(f"{self.source} has only one prompt, so it cannot be split.")
@@ -248,6 +248,24 @@ def load_trace(trace: TraceLike) -> Trace:
 
 def all_prompt_keys(trace: Trace) -> np.ndarray:
     return np.concatenate([prompt_keys(part) for part in trace.outlines()])
+
+
+def chat_keys(trace: Trace) -> np.ndarray:
+    """Return each request's prompt key, or for a later turn that of its chat's first.
+
+    Requests with one key are not independent, so they are resampled, held out and split together. A trace that is all
+    one chat can only speak of that chat, so there each turn keeps its own key.
+    """
+    parts = [(part.ids, prompt_keys(part)) for part in trace.outlines()]
+    ids, own = [name for names, _ in parts for name in names], np.concatenate([keys for _, keys in parts])
+    if not any(name.rpartition("/")[2].isdecimal() for name in ids if "/" in name):
+        return own
+    keys, key_of = own.copy(), dict(zip(ids, own.tolist()))
+    turns = (part.extra(row).get("turn") for part in trace.outlines("extra") for row in range(len(part)))
+    for row, (name, turn) in enumerate(zip(ids, turns)):
+        if (chat := name.removesuffix(f"/{turn}")) != name:
+            keys[row] = key_of.setdefault(chat, key_of.get(f"{chat}/1", own[row]))
+    return keys if len(np.unique(keys)) > 1 else own
 
 
 def drawn_prompts(keys: np.ndarray, seed: int) -> np.ndarray:

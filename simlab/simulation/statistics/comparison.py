@@ -29,7 +29,7 @@ from simlab.simulation.sweeps.results import caveats_of, fastest_rows, table_of
 from simlab.simulation.sweeps.running import Scores
 from simlab.simulation.sweeps.scoring import Watch
 from simlab.traces import Trace, TraceLike, load_trace
-from simlab.traces.trace import all_prompt_keys, request_groups
+from simlab.traces.trace import chat_keys, request_groups
 
 RIVALS = ["dynamic", "tree"]  # These roles are measured against a static length.
 _MOST_GROUPS = 40  # Any further groups are shown as one.
@@ -131,7 +131,7 @@ def comparison_of(
     parts = score_entrants(trace, entered, profile, options, watch)
     known = {policy.spec: policy for scores in parts for policy in scores.policies}
     table, request_ms, plain_ms = _answered(parts, trace)
-    prompts = all_prompt_keys(trace)
+    prompts = chat_keys(trace)
     resampler = Resampler(len(trace), options.seed, prompts=prompts)
     plain = resampler.totals(plain_ms)[:, 0]
     table = _with_intervals(table, request_ms, plain, resampler)

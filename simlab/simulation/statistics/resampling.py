@@ -32,7 +32,7 @@ def interval(resampled: np.ndarray, units: int, comparisons: int = 1) -> np.ndar
 class Resampler:
     """Seeded resamples of the prompts. The same ones serve every setting, so that differences are paired.
 
-    `prompts` has a key for each request. Requests with the same key, such as samples of one prompt, are not
+    `prompts` has a key for each request. Requests with the same key, such as the turns of a chat, are not
     independent, so they are resampled together and share a fold.
     """
 

@@ -33,7 +33,7 @@ from simlab.simulation.options import Options
 from simlab.simulation.sweeps.job import Job
 from simlab.simulation.sweeps.tokens import token_table
 from simlab.traces import Trace, TraceLike, load_trace
-from simlab.traces.trace import all_prompt_keys, drawn_prompts
+from simlab.traces.trace import all_prompt_keys, chat_keys, drawn_prompts
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,11 +88,16 @@ def in_folds(settings: Iterable[Setting], trace: Trace, options: Options, refit:
 
     A setting that was fitted to some of these prompts is fitted again if `refit` is set, and gets a caveat otherwise.
     """
-    job, keys = Job(trace.header, options), cache(lambda: all_prompt_keys(trace))
+    job, keys = Job(trace.header, options), cache(lambda: chat_keys(trace))
     prompts = cache(lambda: drawn_prompts(keys(), options.seed))
     tokens = cache(lambda: _training_tokens(trace, keys(), prompts(), options))
-    fold_of = cache(lambda: {key: index % FOLD_COUNT for index, key in enumerate(prompts().tolist())})
     shared: dict[type, list[Setting]] = {}
+
+    @cache
+    def fold_of() -> dict[int, int]:
+        """Return the fold of each prompt's key. The turns of a chat share one."""
+        of_chat = {key: index % FOLD_COUNT for index, key in enumerate(prompts().tolist())}
+        return {key: of_chat[chat] for key, chat in zip(all_prompt_keys(trace).tolist(), keys().tolist())}
 
     def fits(setting: Setting) -> list[Setting]:
         """Fit each fold. A built-in policy's fit ignores its other parameters, so its whole grid shares one."""
@@ -107,12 +112,12 @@ def in_folds(settings: Iterable[Setting], trace: Trace, options: Options, refit:
 
     def ready(setting: Setting) -> Setting:
         fit = fit_of(setting)
-        if fit and fit.prompt_keys and (seen := len(fit.prompt_keys.intersection(prompts().tolist()))):
+        if fit and fit.prompt_keys and (seen := len(fit.prompt_keys.intersection(fold_of()))):
             if refit:
                 setting = fit.unfitted
             else:
                 caveat = (
-                    f"'{setting.name}' was fitted to {seen} of these {len(prompts())} prompts, which flatters it. "
+                    f"'{setting.name}' was fitted to {seen} of these {len(fold_of())} prompts, which flatters it. "
                     "Score it on others, or give it unfitted, and it is fitted in folds."
                 )
                 setting = copy.copy(setting)
