@@ -126,6 +126,16 @@ def test_a_native_trace_whose_other_keys_are_damaged(tmp_path, extra):
         simlab.replay(tmp_path / "t.parquet", "confidence", **TIMES)
 
 
+@pytest.mark.parametrize("column", ["id", "group", "extra"])
+def test_a_native_trace_whose_text_is_not_utf8(tmp_path, column):
+    table = parquet.read_table(STORED / "vllm-rounds.parquet")
+    damaged_text = pa.array([b"\xff"] * len(table)).view(pa.string())
+    table = table.set_column(table.column_names.index(column), column, damaged_text)
+    parquet.write_table(table, tmp_path / "t.parquet")
+    with pytest.raises(simlab.SimlabError, match="t.parquet.*UTF8"):
+        simlab.trace_info(tmp_path / "t.parquet")
+
+
 def test_a_native_trace_with_no_id(tmp_path):
     table = parquet.read_table(STORED / "tokens.parquet")
     parquet.write_table(table.set_column(0, "id", pa.nulls(len(table), pa.string())), tmp_path / "t.parquet")

@@ -280,7 +280,7 @@ class TargetPasses:
 
     def timed_context_ms(self, token_ms: float, pass_ms: float) -> float:
         """Return what a token of context adds to a batch's pass, given what it was timed to add to one request's."""
-        limit_ms = 0.99 * pass_ms / self.profile.context_tokens if self.profile.context_tokens else np.inf
+        limit_ms = 0.99 * pass_ms / self.profile.context_tokens if self.profile.context_tokens >= 1 else np.inf
         return min(self.size * token_ms, limit_ms if self.size > 1 else np.inf) * self.follows_context
 
     def far_context(self, step: Step) -> tuple[np.ndarray, np.ndarray]:

@@ -87,4 +87,8 @@ def read_group(
         parquet.ParquetFile(path, metadata=metadata, page_checksum_verification=True) as file,
     ):
         check_parquet(path, f"{label}, row group {index + 1},", metadata, [index])
-        return file.read_row_group(index, columns, use_threads=False)
+        table = file.read_row_group(index, columns, use_threads=False)
+        for column in table.columns:
+            if column.type in (pa.string(), pa.list_(pa.string())):
+                column.validate(full=True)  # Parquet's reader does not check that text is UTF-8.
+        return table

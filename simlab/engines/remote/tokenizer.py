@@ -93,11 +93,12 @@ class RemoteTokenizer:
             return self.encode(text, add_special_tokens=False)[-1:] if text else []
         if not self.chat_template:
             return []
-        texts, written = self.texts(self._short_chat), ""
+        texts, tail, is_answered = self.texts(self._short_chat), "", False
         for token in self._short_chat:
-            if MARK in written and _SPECIAL.search(texts[token]):
+            if is_answered and _SPECIAL.search(texts[token]):
                 return [token]
-            written += texts[token]
+            tail = tail[-len(MARK) :] + texts[token]
+            is_answered = is_answered or MARK in tail
         return []
 
     def texts(self, ids: Iterable[int]) -> dict[int, str]:
