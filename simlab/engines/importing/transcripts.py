@@ -113,7 +113,7 @@ class Transcripts:
         for turn, end in enumerate(ends, 1):
             if any(chat[end - 1].get(key) for key in ("content", "tool_calls", "reasoning_content")):
                 prompt, output = self._format.turn(chat[:end], tools if isinstance(tools, list) else None, where)
-                request = {"id": f"{name}/{turn}", "prompt": prompt, "output": output}
+                request: dict[str, Any] = {"id": f"{name}/{turn}", "prompt": prompt, "output": output}
                 request |= {"turn": turn} if turn > 1 else {}
                 if output:
                     requests.append(request if group is None else request | {"group": str(group)})
