@@ -19,7 +19,8 @@ import spreads as step_times
 
 from simlab.advice import published
 from simlab.advice.published import Expected, Pairing, logit, rate_of
-from simlab.advice.supposed import SPEEDUPS, Supposition
+from simlab.advice.supposed import Supposition
+from simlab.core.metrics import SPEEDUPS
 from simlab.engines.profiling.from_names import find_drafter, find_model, profile_from_names
 from simlab.hardware import catalogue
 from simlab.hardware.spreads import SPREADS, Spread, spread_of

@@ -34,6 +34,7 @@ from simlab.advice.fitting import (
     fit_cost,
     power_curve,
 )
+from simlab.core.metrics import SPEEDUPS
 from simlab.engines.run import Run
 from simlab.simulation.counts import independent_tokens
 
@@ -268,7 +269,7 @@ class Curve:
             for length, runs in self._by_length([run for run in self.runs if run.token_ms]).items():
                 at = self.lengths == length
                 columns["round_ms"][at] = mean_token_ms(runs) * self.tokens.value[at]
-        columns |= dict(zip(("speedup", "speedup_low", "speedup_high"), self.speedup))
+        columns |= dict(zip(SPEEDUPS, self.speedup))
         columns |= {"measured": self.measured, "plain_steps": self.plain_steps}
         return {name: values.copy() for name, values in columns.items()}
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from simlab.advice.closed_form import untimed_for
 from simlab.advice.curve import Table, frame_of, rows_of
-from simlab.advice.forecast import SPEEDUPS
 from simlab.advice.next_step import NextStep, next_step
 from simlab.advice.published import Expected, Pairing, expected, size_share
 from simlab.advice.supposed import Supposition, gain_ends
 from simlab.core.errors import SimlabError, public
 from simlab.core.files import PathLike
 from simlab.core.limits import MAX_DRAFT_TOKENS, check_range
+from simlab.core.metrics import SPEEDUPS
 from simlab.core.notes import Note, announce
 from simlab.drafters.methods import DRAFT_MODEL, METHODS, named_method
 from simlab.engines import shell

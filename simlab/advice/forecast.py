@@ -9,6 +9,7 @@ from simlab.advice.closed_form import conditions_of, profile_pricing
 from simlab.advice.curve import Curve, Table, joined
 from simlab.advice.fitting import Priors
 from simlab.advice.sorting import RunGroup
+from simlab.core.metrics import SPEEDUPS
 from simlab.drafters.methods import drafts_of, known_method, may_skip_steps
 from simlab.engines.base import ENGINES
 from simlab.engines.run import Run
@@ -20,7 +21,6 @@ _MEASURED_WITHIN = 0.01  # A length that ran is kept if it comes this close to t
 _MOST_REGRET = 0.1  # At its low end, an estimated length may lose this share to the surest one.
 _USUAL_BLOCK = 15  # A block of 16 holds this many drafted tokens.
 _TREE_REACH = 2  # A tree's depth is advised only within this many steps of a run's.
-SPEEDUPS = ("speedup", "speedup_low", "speedup_high")
 _FIGURES, _FLAGS = ("tokens_per_round", "round_ms", *SPEEDUPS, "plain_steps"), ("measured", "advisable")
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from simlab.advice.next_step import next_step
 from simlab.advice.verdicts import Answer, on_form, on_longest, on_trace, on_unsure_rival
 from simlab.core.errors import SimlabError, Unanswerable
+from simlab.core.metrics import SPEEDUPS
 from simlab.core.notes import Note
 from simlab.drafters.base import Drafter
 from simlab.drafters.specs import RECORDED, DrafterChoice, drafter_for, spec_of
@@ -172,7 +173,7 @@ class Replayed(Evidence):
         self._figures = figures(sums, modelled, with_prefill=options.with_prefill)
         self._plain_prefill_ms = scores.sums[0, 0, AT["prefill_ms"]]
         whole = figures(sums if options.with_prefill else with_prefill_added(sums), modelled, with_prefill=True)
-        ranges = zip(*(whole[name].tolist() for name in ("speedup", "speedup_low", "speedup_high")))
+        ranges = zip(*(whole[name].tolist() for name in SPEEDUPS))
         self.candidates = [
             Candidate(spec, speedup, low, high, margin=0 if drafted else NEVER)
             for spec, (speedup, low, high), drafted in zip(self._places, ranges, whole["drafted"])

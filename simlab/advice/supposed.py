@@ -9,8 +9,9 @@ import numpy as np
 from simlab.advice.closed_form import plain_step_ms, profile_pricing, with_rereads
 from simlab.advice.curve import Curve
 from simlab.advice.fitting import AcceptanceFit, Band
-from simlab.advice.forecast import SPEEDUPS, priors_for
+from simlab.advice.forecast import priors_for
 from simlab.advice.published import Expected, shifted
+from simlab.core.metrics import SPEEDUPS
 from simlab.engines.figures import run_from_figures
 from simlab.hardware.profile import Profile
 from simlab.hardware.target_passes import Conditions

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from simlab.advice.curve import Table, mean_token_ms
-from simlab.advice.forecast import SPEEDUPS, Forecast, Variant, length_is_known, row_of
-from simlab.core.metrics import measure
+from simlab.advice.forecast import Forecast, Variant, length_is_known, row_of
+from simlab.core.metrics import SPEEDUPS, measure
 from simlab.drafters.base import Drafter
 from simlab.drafters.methods import DRAFT_MODEL
 from simlab.engines import shell

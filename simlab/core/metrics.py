@@ -6,6 +6,8 @@ A formula takes totals by name, as numbers, arrays or the columns of a table.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+SPEEDUPS = ("speedup", "speedup_low", "speedup_high")  # These columns hold a speedup and the ends of its range.
+
 
 class Metric(NamedTuple):
     formula: Callable[[Any], Any]

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from simlab.core.errors import number_of
+from simlab.core.metrics import SPEEDUPS
 from simlab.policies import Setting
 from simlab.policies.fields import value_text
 from simlab.policies.traits import fixed_length, role_of
@@ -79,7 +80,7 @@ class CaseAnswer(NamedTuple):
         """Its row of the table of all the cases."""
         case, row = self.best.case, self.best.row
         names = {"machine": case.machine, "target": case.model, "dataset": case.dataset, "drafter": case.drafter}
-        figures = {key: row[key] for key in ("policy", "fidelity", "speedup", "speedup_low", "speedup_high")}
+        figures = {key: row[key] for key in ("policy", "fidelity", *SPEEDUPS)}
         return (
             names
             | figures
@@ -115,7 +116,7 @@ def _in_words(setting: Setting) -> str:
 
 def _finding(best: Entrant, leads: bool) -> str:
     row, choice = best.row, f"the drafter {best.case.drafter} with {_in_words(best.setting)}"
-    value, low, high = (f"{row[key]:.2f}" for key in ("speedup", "speedup_low", "speedup_high"))
+    value, low, high = (f"{row[key]:.2f}" for key in SPEEDUPS)
     spread = f", in a range of {low} to {high}" if low != high else ", if the profile's times hold"
     if row["speedup"] <= 1:
         return (

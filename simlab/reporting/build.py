@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from simlab.core.errors import public
-from simlab.core.files import OutputFolder, PathLike, atomic, guarded, head, read_text, write_text
+from simlab.core.files import OutputFolder, PathLike, guarded, head, read_text, write_bytes, write_text
 from simlab.core.notes import Note, announce
 from simlab.core.progress import progress_bar
 from simlab.reporting.answers import CaseAnswer, answers_of
@@ -61,17 +61,12 @@ def _write_figures(root: Path, parts: list[Part], drawing: FigurePool, full: boo
             write_csv(planned.data, root / part.folder / "figures" / f"{planned.name}.csv")
             pictures.append(files[PNG])
             for ending in files.keys() - {PNG}:
-                _write(root / part.folder / "figures" / f"{planned.name}{ending}", files[ending])
+                write_bytes(root / part.folder / "figures" / f"{planned.name}{ending}", files[ending])
             advance(1)
     for (part, planned), png, url in zip(figures, pictures, embedded([planned for _, planned in figures], pictures)):
         part.pictures[planned.name] = url
         if full or not url:
-            _write(root / part.folder / "figures" / f"{planned.name}{PNG}", png)
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(content)
+            write_bytes(root / part.folder / "figures" / f"{planned.name}{PNG}", png)
 
 
 def write_report(

@@ -9,7 +9,7 @@ import pandas as pd
 
 from simlab.core import bundled
 from simlab.core.errors import public
-from simlab.core.files import PathLike, atomic, guarded, read_text
+from simlab.core.files import PathLike, guarded, read_text, write_bytes
 from simlab.core.notes import announce
 from simlab.hardware.profile import load_profile
 from simlab.policies.traits import fixed_length
@@ -127,8 +127,7 @@ def demo(out: PathLike) -> pd.DataFrame:
         write_csv(table, scratch / "sweep.csv")
         plots.save(plots.sweep_figure(table), scratch / "sweep.png")
         write_csv(rows, scratch / "measured.csv")
-        with atomic(scratch / "measured.png") as file:
-            file.write_bytes(picture)
+        write_bytes(scratch / "measured.png", picture)
         checked = Check(finding, _table(rows), data_url(picture), _notes(run))
         measured.update(
             caption=checked.table.caption, finding=finding, rows=rows.to_dict("records"), notes=checked.notes

@@ -76,7 +76,7 @@ def _is_heading(words: list[str]) -> bool:
     return not words[0].lstrip("+-")[:1].isdecimal() and 2 * sum(map(str.isdecimal, words)) <= len(words)
 
 
-def _numbers_in(path: PathLike) -> list[int]:
+def _read_list(path: PathLike) -> list[int]:
     """Read a list of numbers, below any title or heading."""
     rows = [line.translate(str.maketrans('[],;"', "     ")).split() for line in read_text(path).splitlines()]
     rows = list(dropwhile(_is_heading, filter(None, rows)))
@@ -94,7 +94,7 @@ def _ids(vocabulary: int | Iterable[int] | PathLike) -> set[int]:
         given = vocabulary.tolist() if hasattr(vocabulary, "tolist") else vocabulary
         numbers = [count(int(number), "a token id", "The vocabulary") for number in given]
     else:
-        numbers = _numbers_in(vocabulary)
+        numbers = _read_list(vocabulary)
     is_mask = len(numbers) > 2 and max(numbers) <= 1
     return set(np.flatnonzero(numbers).tolist() if is_mask else numbers)
 

@@ -24,6 +24,7 @@ from simlab.core.files.output import (
     is_stream,
     reserve,
     scratch_folder,
+    write_bytes,
     write_text,
     writing,
     writing_scratch,
@@ -33,6 +34,6 @@ from simlab.core.files.text import head, lines, read_bytes, read_text, read_toml
 __all__ = [
     "OutputFolder", "PathLike", "atomic", "current_operation", "guarded", "head", "is_stdout", "is_stream", "lines",
     "note_checkpoint", "note_input", "plain_name", "read_bytes", "read_text", "read_toml", "reading", "reserve",
-    "same_file", "scratch_folder", "several", "sha256", "tagged", "unwatched", "write_text", "writing",
-    "writing_scratch",
+    "same_file", "scratch_folder", "several", "sha256", "tagged", "unwatched", "write_bytes", "write_text",
+    "writing", "writing_scratch",
 ]  # fmt: skip

@@ -205,3 +205,8 @@ def atomic(path: PathLike, kind: str = "result", *, keep_old: bool = False, comp
 def write_text(path: PathLike, text: str, kind: str = "result") -> None:
     with atomic(path, kind) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)

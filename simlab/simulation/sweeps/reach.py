@@ -8,6 +8,7 @@ import pandas as pd
 
 from simlab.core.errors import SimlabError, public
 from simlab.core.files import several
+from simlab.core.metrics import SPEEDUPS
 from simlab.core.notes import Note, announce, listening
 from simlab.drafters.specs import drafter_for
 from simlab.hardware.profile import ProfileLike, load_profile
@@ -23,8 +24,7 @@ from simlab.traces import TraceLike, load_trace
 _STEPS = (0, 1 / 32, 1 / 8, 1 / 4, 1 / 2, 1, 4, 64)  # A drafter's pass is priced at these multiples of the target's.
 _ACCEPTANCES = (0.0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0)
 _REFINEMENTS = 3  # Up to this many more acceptances are tried, each where the others put the goal.
-_ENDS = ("speedup", "speedup_low", "speedup_high")
-_KEPT = ["policy", *_ENDS, "tokens_per_round", "fidelity", "pricing"]
+_KEPT = ["policy", *SPEEDUPS, "tokens_per_round", "fidelity", "pricing"]
 
 
 @dataclass
@@ -102,7 +102,7 @@ def reach(
         at_cost, by_cost = (swept(settings, acceptance=supposed, draft_ms=given) for given in (None, costs))
         notes.extend(note for note in at_cost.attrs["notes"] if supposed is None or note.code == "acceptance-supposed")
         best = leaders_of(at_cost, ["contest"]).iloc[0][_KEPT].to_dict()
-        allowed = {end.replace("speedup", "draft_ms"): _dearest_ms(by_cost, end, speedup) for end in _ENDS}
+        allowed = {end.replace("speedup", "draft_ms"): _dearest_ms(by_cost, end, speedup) for end in SPEEDUPS}
         return {"acceptance": acceptance, **allowed, **best}
 
     def needed(end: str) -> float:
